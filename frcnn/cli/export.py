@@ -1,0 +1,50 @@
+"""`frcnn export`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from frcnn.cli import options
+from frcnn.runtime.files import check_output
+
+
+@click.command("export")
+@click.argument("source")
+@options.output("The ONNX file to write.")
+@options.precision
+@options.target
+@options.image_size
+@click.option("--calibration", type=options.PATH, multiple=True, help="Typical images, for int8.")
+@click.option("--check", type=options.PATH, multiple=True, help="Also compare detections on these.")
+@options.source
+def command(
+    source: str,
+    output: Path,
+    precision: Any,
+    target: Any,
+    image_size: tuple[int, int] | None,
+    calibration: tuple[Path, ...],
+    check: tuple[Path, ...],
+    **source_options: Any,
+) -> None:
+    """Export a model to ONNX, and check it against PyTorch.
+
+    SOURCE is a checkpoint, file.py:function, module:function, a torchvision model's name, or demo.
+    """
+    check_output(output, [source, source.rpartition(":")[0]])
+    loaded = options.open_source(source, source_options)
+    from frcnn.export import export_onnx
+
+    click.echo(f"Exporting {source} in {precision}...", err=True)
+    export_onnx(
+        loaded.model,
+        output,
+        loaded.class_names,
+        precision=precision,
+        target=target,
+        image_size=image_size,
+        calibration=calibration or None,
+        check=check or None,
+    )
+    click.echo(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).", err=True)

@@ -1,0 +1,170 @@
+"""Options that several commands share."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+from tqdm import tqdm
+
+from frcnn.runtime.errors import FrcnnError, require
+from frcnn.runtime.files import read_text
+
+if TYPE_CHECKING:
+    from frcnn.models.settings import Settings
+    from frcnn.models.sources import Source
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Item = TypeVar("Item")
+PATH = click.Path(path_type=Path)
+COUNT = click.IntRange(min=1)
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]
+    def __init__(self, name: str, example: str, parse: Callable[[str], Any]) -> None:
+        self.name, self._example, self._parse = name, example, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except ValueError:
+            self.fail(f"expected {self._example}, got {value!r}.", param, ctx)
+
+
+def _size(text: str) -> tuple[int, int]:
+    height, width = map(int, re.split("[xX\N{MULTIPLICATION SIGN}]", text))
+    if min(height, width) < 1:
+        raise ValueError
+    return height, width
+
+
+def _numbers(text: str, above: float = 0) -> tuple[float, ...]:
+    numbers = tuple(float(word) for word in text.split(","))
+    if not all(above < number < math.inf for number in numbers):
+        raise ValueError
+    return numbers
+
+
+def _fraction(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise ValueError
+    return float(text)
+
+
+SIZE = Parsed("HxW", "HEIGHTxWIDTH, such as 1080x1920", _size)
+FRACTION = Parsed("0..1", "a number from 0 to 1", _fraction)
+NUMBERS = Parsed("A,B,C", "positive numbers, such as 0.5,1,2", _numbers)
+_SIGNED = Parsed("A,B,C", "numbers, such as 0.5,0.5,0.5", lambda text: _numbers(text, -math.inf))
+_GROUPS = Parsed(
+    "A,B,C",
+    "sizes such as 32,64,128,256,512, or 32,48/64,96 for groups",
+    lambda text: tuple(map(_numbers, text.split("/"))),
+)
+
+device = click.option(
+    "--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
+image_size = click.option(
+    "--image-size", type=SIZE, help="Fix the model to a camera's size, height first."
+)
+target = click.option(
+    "--target",
+    type=click.Choice(["gpu", "cpu"]),
+    default="gpu",
+    show_default=True,
+    help="A gpu model runs anywhere. A cpu model runs only there, but faster.",
+)
+precision = click.option(
+    "--precision", type=click.Choice(["fp32", "fp16", "int8"]), default="fp32", show_default=True
+)
+
+
+def output(what: str) -> Callable[[Command], Command]:
+    return click.option("-o", "--output", type=PATH, required=True, help=what)
+
+
+def stack(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+source = stack(
+    click.option("--arch", metavar="NAME", help="Start from a stock torchvision model's settings."),
+    click.option("--classes", metavar="A,B,C|FILE", help="Names, without the background."),
+    click.option("--anchor-sizes", type=_GROUPS, help="A size for each map, or groups split by /."),
+    click.option("--aspect-ratios", type=NUMBERS, help="Anchor heights over widths."),
+    click.option("--min-size", type=COUNT, help="Resize the short side to this,"),
+    click.option("--max-size", type=COUNT, help="unless the long side would pass this."),
+    click.option("--no-resize", is_flag=True, help="Keep images' sizes, up to --max-size."),
+    click.option("--image-mean", type=_SIGNED, help="For each channel, on a scale of 0 to 1."),
+    click.option("--image-std", type=NUMBERS, help="Likewise."),
+    click.option("--norm-eps", type=FRACTION, help="Batch norm's eps."),
+    click.option("--level-proposals", type=COUNT, help="Boxes from each map, before NMS."),
+    click.option("--proposals", type=COUNT, help="Proposals an image, after NMS."),
+    click.option("--rpn-score-threshold", type=FRACTION, help="Drop proposals under this."),
+    click.option("--rpn-nms-threshold", type=FRACTION, help="IoU at which proposals merge."),
+    click.option("--score-threshold", type=FRACTION, help="Keep detections above this."),
+    click.option("--nms-threshold", type=FRACTION, help="IoU at which detections merge."),
+    click.option("--max-detections", type=COUNT, help="Detections an image."),
+    click.option(
+        "--weights-key", metavar="KEY", help="Which weights, if a checkpoint has several."
+    ),
+)
+
+
+def settings_from(options: dict[str, Any]) -> "Settings":
+    """The `Settings` among the `source` options."""
+    fields = {k: v for k, v in options.items() if k not in ("arch", "classes", "weights_key")}
+    resize = False if fields.pop("no_resize") else None
+    settings: Settings = require("frcnn.models.settings", "export").Settings(
+        **fields, resize=resize
+    )
+    return settings
+
+
+def open_source(name: str, options: dict[str, Any]) -> "Source":
+    """Load SOURCE with the `source` options."""
+    classes = class_names(options["classes"])
+    loaded: Source = require("frcnn.models.sources", "export").load_source(
+        name,
+        settings_from(options),
+        arch=options["arch"],
+        class_names=classes,
+        weights_key=options["weights_key"],
+    )
+    return loaded
+
+
+def refuse_source_options(model: object, options: dict[str, Any]) -> None:
+    given = [name for name, value in options.items() if value is not None and value is not False]
+    if given:
+        raise FrcnnError(
+            f"--{given[0].replace('_', '-')} is for a PyTorch model, and {model} is exported "
+            "already."
+        )
+
+
+def class_names(text: str | None) -> list[str] | None:
+    """From a list with commas, or from a file with a name on each line."""
+    if text is None:
+        return None
+    if "," in text and not text.endswith((".txt", ".names")):
+        names = text.split(",")
+    elif Path(text).is_file() or text.endswith((".txt", ".names")):
+        names = read_text(text).splitlines()
+    else:
+        names = [text]
+    return [name.strip() for name in names if name.strip()]
+
+
+def progress(items: Iterable[Item], total: int | None = None) -> Iterable[Item]:
+    """A bar on stderr, if that is a terminal."""
+    bar: Iterable[Item] = tqdm(items, total=total, unit=" images", leave=False, disable=None)
+    return bar

@@ -1,0 +1,170 @@
+"""Whether two detectors find the same things."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from PIL import Image
+
+from frcnn.runtime.boxes import box_iou
+from frcnn.runtime.detections import Detections
+from frcnn.runtime.drawing import draw, side_by_side
+from frcnn.runtime.images import ImageLike, load_frame
+from frcnn.runtime.spec import Precision
+
+
+class Predictor(Protocol):
+    def predict(self, image: ImageLike) -> Detections: ...
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A pair has one label, this much overlap and scores this close.
+
+    Only detections that reach `counted_from`, and their partners, count towards the share.
+    """
+
+    min_iou: float
+    max_score_gap: float
+    min_share: float
+    counted_from: float
+
+
+RULES: dict[Precision, Rule] = {
+    "fp32": Rule(0.99, 0.001, 0.99, 0.0),
+    "fp16": Rule(0.9, 0.05, 0.95, 0.5),
+    "int8": Rule(0.5, 0.15, 0.85, 0.5),
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One image's result. `missing` and `extra` are the counted detections with no partner."""
+
+    expected: Detections
+    found: Detections
+    pairs: int
+    missing: Detections
+    extra: Detections
+    lowest_iou: float
+    largest_score_gap: float
+
+    @property
+    def counted(self) -> int:
+        return self.pairs + max(len(self.missing), len(self.extra))
+
+    @property
+    def badness(self) -> tuple[int, float]:
+        return self.counted - self.pairs, 1 - self.lowest_iou
+
+
+def compare(expected: Detections, found: Detections, rule: Rule) -> Comparison:
+    iou = box_iou(expected.boxes, found.boxes)
+    gap = np.abs(expected.scores[:, None] - found.scores)
+    allowed = expected.labels[:, None] == found.labels
+    allowed &= (iou >= rule.min_iou) & (gap <= rule.max_score_gap)
+    partners: dict[int, int] = {}
+    taken: set[int] = set()
+    for i, j in np.argwhere(allowed)[np.argsort(-iou[allowed], kind="stable")].tolist():
+        if i not in partners and j not in taken:
+            partners[i] = j
+            taken.add(j)
+    rows, columns = np.array(list(partners.items()), np.intp).reshape(-1, 2).T
+    missing, extra = (side.scores >= rule.counted_from for side in (expected, found))
+    counts = missing[rows] | extra[columns]
+    missing[rows] = extra[columns] = False
+    return Comparison(
+        expected,
+        found,
+        int(counts.sum()),
+        expected[missing],
+        found[extra],
+        float(iou[rows, columns][counts].min(initial=1)),
+        float(gap[rows, columns][counts].max(initial=0)),
+    )
+
+
+@dataclass
+class Agreement:
+    """The comparisons of many images, summed, with the worst few kept."""
+
+    rule: Rule
+    keep: int = 5
+    images: int = 0
+    pairs: int = 0
+    counted: int = 0
+    lowest_iou: float = 1.0
+    largest_score_gap: float = 0.0
+    worst: list[tuple[ImageLike, Comparison]] = field(default_factory=list)
+
+    def add(self, image: ImageLike, expected: Detections, found: Detections) -> None:
+        result = compare(expected, found, self.rule)
+        self.images += 1
+        self.pairs += result.pairs
+        self.counted += result.counted
+        self.lowest_iou = min(self.lowest_iou, result.lowest_iou)
+        self.largest_score_gap = max(self.largest_score_gap, result.largest_score_gap)
+        ranked = sorted([*self.worst, (image, result)], key=lambda x: x[1].badness, reverse=True)
+        self.worst = ranked[: self.keep]
+
+    @property
+    def share(self) -> float | None:
+        """None if there was nothing to compare."""
+        return self.pairs / self.counted if self.counted else None
+
+    @property
+    def holds(self) -> bool:
+        return self.share is not None and self.share >= self.rule.min_share
+
+    def summary(self) -> str:
+        scoring = f" that score {self.rule.counted_from} or more" if self.rule.counted_from else ""
+        images = f"{self.images} image{'s' * (self.images != 1)}"
+        if self.share is None:
+            return (
+                f"There are no detections{scoring} in {images} on either side: that proves nothing"
+            )
+        return (
+            f"{self.pairs} of {self.counted} detections{scoring} match in {images} "
+            f"({self.share:.1%}; {self.rule.min_share:.0%} must)"
+        )
+
+    def details(self) -> Iterator[str]:
+        if self.pairs:
+            yield (
+                f"Among the pairs, the lowest IoU is {self.lowest_iou:.5f} and the largest score "
+                f"difference {self.largest_score_gap:.5f}."
+            )
+        for image, result in self.worst:
+            for verdict, alone in (("missing", result.missing), ("extra", result.extra)):
+                if len(alone):
+                    box = ", ".join(f"{x:.1f}" for x in alone.boxes[0])
+                    best = f"{alone.names[0]} {alone.scores[0]:.3f} at ({box})"
+                    yield f"{image}: {len(alone)} {verdict}, the strongest being {best}"
+
+
+def draw_comparison(image: ImageLike, comparison: Comparison) -> Image.Image:
+    """What was expected on the left, and what was found on the right.
+
+    Where detections have no partner, only those are labelled.
+    """
+    frame = load_frame(image)
+    sides = ((comparison.expected, comparison.missing), (comparison.found, comparison.extra))
+    if comparison.pairs == comparison.counted:
+        return side_by_side(*(draw(frame, found) for found, _ in sides))
+    faint = [(draw(frame, found, label_from=2), alone) for found, alone in sides]
+    return side_by_side(*(draw(picture, alone, label_from=0) for picture, alone in faint))
+
+
+def measure_agreement(
+    reference: Predictor,
+    candidate: Predictor,
+    images: Iterable[ImageLike],
+    precision: Precision,
+    *,
+    keep: int = 5,
+) -> Agreement:
+    agreement = Agreement(RULES[precision], keep)
+    for image in images:
+        agreement.add(image, reference.predict(image), candidate.predict(image))
+    return agreement

@@ -1,0 +1,209 @@
+"""Builds a TensorRT engine from an exported ONNX file."""
+
+import dataclasses
+import hashlib
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from frcnn.export import probe
+from frcnn.runtime.backends import parse_device
+from frcnn.runtime.backends.tensorrt import TensorRtNetwork, import_tensorrt, logger_for
+from frcnn.runtime.contract import INPUTS, layouts
+from frcnn.runtime.cuda.backend import GpuBackend
+from frcnn.runtime.cuda.driver import Gpu, gpu_names
+from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.files import CacheEntry, StrPath, atomic_path, check_output
+from frcnn.runtime.model_files import (
+    EngineFile,
+    EngineInfo,
+    OnnxFile,
+    check_batch,
+    info_path,
+    is_engine,
+    read_onnx,
+)
+from frcnn.runtime.spec import ModelSpec, Size, size_text
+
+log = logging.getLogger(__name__)
+
+
+def build_engine(
+    model: StrPath,
+    output: StrPath,
+    *,
+    max_batch: int = 1,
+    image_size: Size | None = None,
+    workspace: int | None = None,
+    device: str = "auto",
+    progress: bool = False,
+) -> EngineInfo:
+    """Write the engine to `output`, and its description to `output` + ".json".
+
+    `image_size` (height, width) fixes it to one camera. `workspace` limits TensorRT's scratch
+    memory, in MiB. With a GPU at hand, nothing is written unless the engine passes its probe.
+    """
+    onnx_file = read_onnx(model)
+    spec = _engine_spec(model, onnx_file.spec, image_size)
+    check_batch(max_batch)
+    if not is_engine(output):
+        raise FrcnnError(f"An engine's name must end in .engine or .plan, got {output}.")
+    check_output(output, [model])
+    trt = import_tensorrt()
+    index = parse_device(device)
+    if index is None:
+        raise FrcnnError("Engines are for GPUs: on a CPU, run the ONNX file itself.")
+
+    with ExitStack() as owner:
+        # Only TensorRT for RTX can build with no GPU.
+        needs_gpu = trt.__name__ == "tensorrt" or device != "auto" or gpu_names()
+        gpu = Gpu(index, owner) if needs_gpu else None
+        plan = _build_interruptibly(trt, gpu, onnx_file, spec, max_batch, workspace, progress)
+    info = EngineInfo(
+        sha256=hashlib.sha256(plan).hexdigest(),
+        library=trt.__name__,
+        version=trt.__version__,
+        gpu=gpu.name if gpu else None,
+        max_batch=max_batch,
+        spec=spec,
+    )
+    if gpu:
+        _check(trt, EngineFile(Path(output), plan, info), index, onnx_file, model)
+    else:
+        log.info("There is no GPU here, so the engine was built but not run.")
+    with atomic_path(info_path(output)) as description, atomic_path(output) as engine:
+        engine.write_bytes(plan)
+        description.write_text(info.to_json())
+    return info
+
+
+def profile_shapes(spec: ModelSpec, max_batch: int) -> dict[str, list[tuple[int, ...]]]:
+    """The smallest, usual and largest shape of each input."""
+    heights, widths = zip(*spec.input_sizes(), strict=True)
+    corners = (
+        layouts(spec, 1, (min(heights), min(widths))),
+        layouts(spec, max_batch, spec.typical_input_size()),
+        layouts(spec, max_batch, (max(heights), max(widths))),
+    )
+    return {name: [corner[name].shape for corner in corners] for name in INPUTS}
+
+
+def _engine_spec(path: StrPath, spec: ModelSpec, image_size: Size | None) -> ModelSpec:
+    if spec.target != "gpu":
+        raise FrcnnError(f"{path} was exported with --target cpu: export it without, to build it.")
+    if image_size is None:
+        return spec
+    fixed = dataclasses.replace(spec, image_size=(image_size[0], image_size[1]))
+    if spec.image_size and spec.input_sizes() != fixed.input_sizes():
+        raise FrcnnError(
+            f"{path} is fixed to {size_text(spec.image_size)} images, so it cannot be built for "
+            f"{size_text(image_size)}: export it again."
+        )
+    return fixed
+
+
+def _build_interruptibly(trt: Any, gpu: Gpu | None, *job: Any) -> bytes:
+    """Builds on another thread: on this one, Ctrl-C would be raised inside TensorRT's callbacks."""
+    stop = threading.Event()
+
+    def work() -> bytes:
+        with ExitStack() as owner:
+            if gpu:
+                owner.enter_context(gpu.current())
+            return _build(trt, gpu, stop, *job)
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(work).result()
+        finally:
+            stop.set()
+
+
+def _build(
+    trt: Any,
+    gpu: Gpu | None,
+    stop: threading.Event,
+    model: OnnxFile,
+    spec: ModelSpec,
+    max_batch: int,
+    workspace: int | None,
+    progress: bool,
+) -> bytes:
+    logger = logger_for(trt)
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse(model.data):
+        error = parser.get_error(0)
+        where = f" its {error.node_operator()} node" if error.node_operator() else " the model"
+        reason = " ".join(error.desc().split()).rstrip(".")
+        raise FrcnnError(f"{trt.__name__} {trt.__version__} cannot read{where}: {reason}.")
+
+    config = builder.create_builder_config()
+    config.clear_flag(trt.BuilderFlag.TF32)
+    if workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace << 20)
+    profile = builder.create_optimization_profile()
+    for name, shapes in profile_shapes(spec, max_batch).items():
+        profile.set_shape(name, *shapes)
+    config.add_optimization_profile(profile)
+
+    stored = CacheEntry("timing", trt.__name__, trt.__version__, gpu and gpu.name)
+    for blob in (stored.read(), b""):  # A stale cache is refused, and then we start afresh.
+        timings = config.create_timing_cache(blob)
+        if timings is not None and config.set_timing_cache(timings, ignore_mismatch=False):
+            break
+
+    with tqdm(desc="Building", leave=False, disable=None if progress else True) as bar:
+        config.progress_monitor = monitor = _monitor(trt, bar, stop)
+        logger.take()
+        plan = builder.build_serialized_network(network, config)
+        del monitor
+    if plan is None:
+        raise FrcnnError(f"{trt.__name__} {trt.__version__} cannot build it: {logger.take()}.")
+    if timings is not None:
+        stored.write(bytes(timings.serialize() or b""))
+    return bytes(plan)
+
+
+def _monitor(trt: Any, bar: Any, stop: threading.Event) -> Any:
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        """Shows the innermost phase."""
+
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+            self.steps: dict[str, int] = {}
+
+        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+            self.steps[phase] = steps
+
+        def step_complete(self, phase: str, step: int) -> bool:
+            bar.set_description(phase, refresh=False)
+            bar.total = self.steps.get(phase)
+            bar.update(step + 1 - bar.n)
+            return not stop.is_set()
+
+        def phase_finish(self, phase: str) -> None:
+            self.steps.pop(phase, None)
+
+    return Monitor()
+
+
+def _check(trt: Any, engine: EngineFile, index: int, model: OnnxFile, source: StrPath) -> None:
+    expected = probe.Probe.from_json(model.metadata.get(probe.METADATA_KEY, ""), source)
+    with closing(
+        GpuBackend(engine.spec, index, 1, lambda *on: TensorRtNetwork(trt, engine, *on))
+    ) as backend:
+        backend.always_details = True
+        if probe.check_probe(backend, expected):
+            log.info("The engine gives the export's answers on its stored probe.")
+        else:
+            log.warning(
+                "The export has no probe for this camera's shape, so the engine is unchecked: "
+                "export with --image-size, or run frcnn verify."
+            )

@@ -1,0 +1,148 @@
+"""Traces our model with `torch.export`, and translates it to ONNX."""
+
+import contextlib
+import io
+import logging
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import onnx
+import torch
+from onnxscript import opset18 as op
+from torch import Tensor, nn
+from torch.fx.experimental import _config as shape_config
+
+from frcnn.models.faster_rcnn import FasterRCNN, Outputs
+from frcnn.models.freeze import blank_inputs
+from frcnn.runtime.contract import INPUTS
+from frcnn.runtime.errors import FrcnnError, first_line
+from frcnn.runtime.spec import ModelSpec, Size
+
+OPSET = 18
+NEEDS_FIXED_SIZE = "export it for one camera with --image-size HEIGHTxWIDTH"
+_MAX_BRANCHES = 8
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`doubtful` has a (batch, padded size) for each way in which the trace may not hold."""
+
+    model: onnx.ModelProto
+    doubtful: list[tuple[int, Size]]
+
+
+class GatheredRows(nn.Module):
+    """`WeightedRows` in standard operators.
+
+    It works in `parts`, since all the rows at once are 800 MB an image for ResNet-50.
+    """
+
+    def __init__(self, parts: int) -> None:
+        super().__init__()
+        self.parts = parts
+
+    def forward(self, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        taps = rows.shape[1]
+        parts = zip(
+            rows.view(self.parts, -1, taps), weights.view(self.parts, -1, 1, taps), strict=True
+        )
+        return torch.cat([w @ nn.functional.embedding(r, table) for r, w in parts]).squeeze(1)
+
+
+def trace(model: FasterRCNN) -> Trace:
+    spec, pool = model.spec, model.roi_heads.pool
+    pool.weighted_rows = GatheredRows(pool.pooling.output_size[0])
+    free = torch.export.Dim.DYNAMIC
+    fixed = len(spec.input_sizes()) == 1
+    shapes = ({0: free} if fixed else {0: free, 2: free, 3: free}, {0: free}, {0: free})
+    example = blank_inputs(spec, 2, spec.typical_input_size())
+    try:
+        # Size-oblivious: otherwise the trace takes it that no dimension is ever 1.
+        with _quiet(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            program = torch.export.export(model, example, dynamic_shapes=shapes, strict=False)
+            doubtful = _where_assumptions_fail(program, spec)
+            result = torch.onnx.export(
+                program,
+                input_names=INPUTS,
+                output_names=Outputs._fields,
+                opset_version=OPSET,
+                custom_translation_table=_TRANSLATIONS,
+                dynamo=True,
+                verbose=False,
+            )
+    except FrcnnError:
+        raise
+    except Exception as error:
+        cause = error.__cause__ or error
+        advice = "" if fixed else f" If its code depends on the input's size, {NEEDS_FIXED_SIZE}."
+        raise FrcnnError(
+            f"PyTorch cannot export the model: {first_line(cause)}.{advice}"
+        ) from error
+    assert result is not None
+    return Trace(result.model_proto, doubtful)
+
+
+def _where_assumptions_fail(program: Any, spec: ModelSpec) -> list[tuple[int, Size]]:
+    """Tracing assumes an answer wherever code branches on a size, and ONNX drops the assumption.
+
+    Sizes that break the same assumptions go wrong in the same way, so the smallest stands for all.
+    """
+    images = next(node for node in program.graph.nodes if node.name == "images").meta["val"]
+    sides = [images.shape[axis] for axis in (0, 2, 3)]
+    symbols = [side.node._expr if isinstance(side, torch.SymInt) else None for side in sides]
+    shape_env = sides[0].node.shape_env
+    asserted = [item for items in shape_env.deferred_runtime_asserts.values() for item in items]
+    assumptions = [
+        (guard.expr, [i for i, s in enumerate(symbols) if s in guard.expr.free_symbols])
+        for guard in (*shape_env.guards, *asserted)
+        if guard.expr.free_symbols <= set(symbols)
+    ]
+
+    @cache
+    def holds(number: int, values: tuple[int, ...]) -> bool:
+        expression, axes = assumptions[number]
+        return bool(expression.xreplace({symbols[i]: v for i, v in zip(axes, values, strict=True)}))
+
+    examples: dict[tuple[bool, ...], tuple[int, Size]] = {}
+    for size in sorted(spec.input_sizes(), key=math.prod):
+        for shape in ((1, *size), (2, *size)):
+            outcome = tuple(
+                holds(number, tuple(shape[i] for i in axes))
+                for number, (_, axes) in enumerate(assumptions)
+            )
+            if not all(outcome):
+                examples.setdefault(outcome, (shape[0], size))
+            if len(examples) > _MAX_BRANCHES:
+                raise FrcnnError(
+                    f"The model's code branches on the input's size: {NEEDS_FIXED_SIZE}."
+                )
+    return list(examples.values())
+
+
+def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
+    from onnxscript.function_libs.torch_lib.ops.core import aten_div_mode
+
+    # ONNX's integer division truncates already, and the stock translation goes through floats.
+    if rounding_mode == "trunc" and x.dtype.is_integer():
+        return op.Div(x, op.CastLike(y, x))
+    return aten_div_mode(x, y, rounding_mode)
+
+
+_TRANSLATIONS: dict[Any, Any] = {torch.ops.aten.div.Tensor_mode: _divide}
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns about its own internals, which users can do nothing about."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(disabled)

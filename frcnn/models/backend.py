@@ -1,0 +1,112 @@
+"""Runs our PyTorch model behind a `Detector`, with no export."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from frcnn.models.convert import from_torchvision
+from frcnn.models.faster_rcnn import FasterRCNN
+from frcnn.models.freeze import freeze
+from frcnn.runtime.backends import GPU_BATCH, parse_device
+from frcnn.runtime.backends.host import HostBackend
+from frcnn.runtime.contract import INPUTS, OUTPUTS, Arrays
+from frcnn.runtime.cuda.backend import GpuBackend
+from frcnn.runtime.cuda.buffers import Tensor, Tensors
+from frcnn.runtime.cuda.driver import Gpu
+from frcnn.runtime.detector import Detector
+from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.model_files import check_batch
+from frcnn.runtime.spec import Precision
+
+
+def torch_detector(
+    model: Any,
+    class_names: Sequence[str] | None = None,
+    *,
+    device: str = "auto",
+    precision: Precision = "fp32",
+    max_batch: int | None = None,
+) -> Detector:
+    """A `Detector` on a copy of a torchvision model."""
+    index = parse_device(device)
+    on_cpu = index is None or (device == "auto" and not torch.cuda.is_available())
+    if precision == "int8" or (on_cpu and precision == "fp16"):
+        raise FrcnnError(f"PyTorch does not run {precision} on this device: export the model.")
+    ours = freeze(from_torchvision(model, class_names), precision)
+    batch = check_batch(max_batch or (1 if on_cpu else GPU_BATCH))
+    if index is None or on_cpu:
+        return Detector.from_backend(HostBackend(ours.spec, "torch-cpu", _runner(ours), batch))
+    backend = GpuBackend(ours.spec, index, batch, lambda *on: TorchNetwork(ours, *on))
+    return Detector.from_backend(backend)
+
+
+def _runner(model: FasterRCNN) -> Callable[[Arrays], Arrays]:
+    @torch.no_grad()
+    def run(inputs: Arrays) -> Arrays:
+        outputs = model(*(torch.from_numpy(inputs[name]) for name in INPUTS))
+        return {name: getattr(outputs, name).numpy() for name in OUTPUTS}
+
+    return run
+
+
+class TorchNetwork:
+    """The model as CUDA graphs that share one memory pool. PyTorch's allocator has to know of a
+    capture, so PyTorch makes it."""
+
+    name = "torch-cuda"
+
+    def __init__(self, model: FasterRCNN, gpu: Gpu, stream: int, owner: ExitStack) -> None:
+        if not torch.cuda.is_available():
+            raise FrcnnError(f"This PyTorch ({torch.__version__}) cannot use the GPU.")
+        self._device = torch.device("cuda", gpu.index)
+        half = model.spec.precision == "fp16"
+        self._format = torch.channels_last if half else torch.contiguous_format
+        self._model = model.to(self._device, memory_format=self._format)  # type: ignore[call-overload]
+        owner.callback(delattr, self, "_model")
+        torch.cuda.synchronize(self._device)
+        self._stream = torch.cuda.ExternalStream(stream, self._device)
+        # Not ours: PyTorch ties cached memory to a stream, and ours ends with the detector.
+        self._side_stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def bind(self, tensors: Tensors, owner: ExitStack) -> Callable[[], None]:
+        views = {name: self._view(tensor) for name, tensor in tensors.items()}
+
+        def run() -> None:
+            images = views["images"].contiguous(memory_format=self._format)
+            outputs = self._model(images, views["sizes"], views["suppressed"])
+            for name in OUTPUTS:
+                views[name].copy_(getattr(outputs, name))
+
+        graph = torch.cuda.CUDAGraph()
+        owner.callback(graph.reset)
+        side = self._side_stream
+        self._stream.synchronize()
+        with (
+            torch.no_grad(),
+            torch.cuda.stream(side),
+            torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False),
+        ):
+            run()  # cuDNN picks its algorithms here, which cannot be captured.
+            with torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local"):
+                run()
+
+        def launch() -> None:
+            with torch.cuda.stream(self._stream):
+                graph.replay()
+
+        return launch
+
+    def _view(self, tensor: Tensor) -> torch.Tensor:
+        interface = {
+            "data": (tensor.address, False),
+            "shape": tensor.layout.shape,
+            "typestr": np.dtype(tensor.layout.dtype).str,
+            "version": 2,
+        }
+        memory = SimpleNamespace(__cuda_array_interface__=interface)
+        return torch.as_tensor(memory, device=self._device)

@@ -1,0 +1,89 @@
+"""The whole network, from padded images to detections. No shape in it depends on the data."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from frcnn.models.anchors import measure
+from frcnn.models.roi_heads import RoIHeads
+from frcnn.models.rpn import RegionProposalNetwork
+from frcnn.runtime.contract import INVALID, Status
+from frcnn.runtime.spec import ModelSpec
+
+
+class Outputs(NamedTuple):
+    """The graph's outputs (`frcnn.runtime.contract`), then raw values that an export checks."""
+
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+    count: Tensor  # type: ignore[assignment]
+    status: Tensor
+    rpn_boxes: Tensor
+    rpn_scores: Tensor
+    candidate_boxes: Tensor
+    candidate_scores: Tensor
+    objectness: Tensor
+    rpn_deltas: Tensor
+    proposals: Tensor
+    class_logits: Tensor
+    box_deltas: Tensor
+
+
+class FasterRCNN(nn.Module):
+    """Its parameters have torchvision's names, so the two exchange state dicts."""
+
+    def __init__(
+        self, backbone: nn.Module, rpn: RegionProposalNetwork, roi_heads: RoIHeads, spec: ModelSpec
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.rpn = rpn
+        self.roi_heads = roi_heads
+        self.spec = spec
+
+    def features(self, images: Tensor) -> list[Tensor]:
+        half = self.spec.precision == "fp16"
+        maps = self.backbone(images.half() if half else images)
+        return [maps] if isinstance(maps, Tensor) else list(maps.values())
+
+    def forward(self, images: Tensor, sizes: Tensor, suppressed: Tensor) -> Outputs:
+        """Detect in (N, channels, H, W) `images`, whose `sizes` (N, 2) leave out the padding.
+
+        `suppressed` (N, L, K) is non-zero for RPN candidates that NMS is known to drop.
+        """
+        features = self.features(images)
+        grids = measure(features)
+        objectness, rpn_deltas = self.rpn(features)
+        rpn_boxes, rpn_scores = self.rpn.candidates(
+            objectness, rpn_deltas, grids, measure([images]), sizes, self.spec.level_top_n
+        )
+        valid = (rpn_scores > INVALID) & (suppressed == 0)
+        proposals = self.rpn.select(rpn_boxes, rpn_scores, valid, self.spec.proposals.top_n)
+
+        logits, deltas = self.roi_heads(features, grids, proposals.boxes)
+        boxes, scores = self.roi_heads.candidates(logits, deltas, proposals, sizes)
+        found = self.roi_heads.select(boxes, scores)
+
+        all_objectness = torch.cat(objectness, 1)
+        total = all_objectness.sum(1, keepdim=True) + logits.flatten(1).sum(1, keepdim=True)
+        finite = (total > -1e38) & (total < 1e38)
+        status = (
+            proposals.unsettled.int() * Status.PROPOSALS_UNSETTLED.value
+            + found.unsettled.int() * Status.DETECTIONS_UNSETTLED.value
+            + (~finite).int() * Status.OVERFLOW.value
+        )
+        return Outputs(
+            *found[:4],
+            status,
+            rpn_boxes,
+            rpn_scores,
+            boxes,
+            scores,
+            all_objectness,
+            torch.cat(rpn_deltas, 1),
+            proposals.boxes,
+            logits,
+            deltas,
+        )

@@ -1,0 +1,50 @@
+"""Non-maximum suppression with fixed shapes.
+
+On boxes sorted by score, greedy NMS is the only fixed point of "keep a box unless a kept box
+before it overlaps it". A round of that rule is one matrix product. Once two rounds agree on the
+first n boxes, those n are greedy NMS's answer, whatever the later ones still do.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from frcnn.models.boxes import box_iou
+from frcnn.runtime.contract import INVALID
+
+
+class FixedRoundsNms(nn.Module):
+    """A set number of rounds. `dtype` holds only zeros, ones and counts, so it may be half."""
+
+    def __init__(self, threshold: float, rounds: int) -> None:
+        super().__init__()
+        self.threshold = threshold
+        self.rounds = rounds
+        self.dtype = torch.float32
+
+    def forward(
+        self, boxes: Tensor, valid: Tensor, labels: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Which of the sorted (..., K, 4) boxes to keep, and which the last round still changed.
+
+        Boxes with different `labels` (..., K) leave each other alone.
+        """
+        overlaps = box_iou(boxes, boxes) > self.threshold
+        if labels is not None:
+            overlaps = overlaps & (labels.unsqueeze(-1) == labels.unsqueeze(-2))
+        suppresses = overlaps.to(self.dtype).triu(1)
+        keep = before = start = valid.to(self.dtype).unsqueeze(-2)
+        for _ in range(self.rounds):
+            before, keep = keep, (start - keep @ suppresses).relu()
+        return keep.squeeze(-2) > 0, ~(keep == before).squeeze(-2)
+
+
+def best_kept(
+    scores: Tensor, keep: Tensor, changed: Tensor, count: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The `count` best of the (N, M) scores that NMS kept, padded with INVALID, and their indices.
+
+    The third result, (N, 1), is true where an unsettled box scores enough to belong among them.
+    """
+    best, index = torch.where(keep, scores, INVALID).topk(count)
+    doubtful = torch.where(changed, scores, 2 * INVALID).amax(1, keepdim=True)
+    return best, index, doubtful >= best[:, -1:]

@@ -1,0 +1,107 @@
+"""RoIAlign over a feature pyramid, with no branch on the level.
+
+The maps are flattened into one table with a row for each cell. A bin is then a weighted sum of
+(2S)² rows, where S is the sampling ratio, and an RoI's level only changes which rows.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from frcnn.models.boxes import box_area
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pooling:
+    """The settings of torchvision's `MultiScaleRoIAlign`, and the scale of each map it reads."""
+
+    maps: tuple[int, ...]
+    scales: tuple[float, ...]
+    output_size: tuple[int, int]
+    sampling_ratio: int
+    canonical_scale: float
+    canonical_level: int
+
+    def level_areas(self) -> list[float]:
+        """The areas at which an RoI moves up a level: the FPN paper's formula, inverted."""
+        finest, coarsest = (round(-math.log2(self.scales[i])) for i in (0, -1))
+        return [
+            (self.canonical_scale * 2 ** (level - self.canonical_level - 1e-6)) ** 2
+            for level in range(finest + 1, coarsest + 1)
+        ]
+
+
+class WeightedRows(nn.Module):
+    def forward(self, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        """For (B, T) `rows` and `weights`, the B weighted sums of T rows of `table`."""
+        return nn.functional.embedding_bag(rows, table, per_sample_weights=weights, mode="sum")
+
+
+class RoIAlign(nn.Module):
+    areas: Tensor
+    scales: Tensor
+
+    def __init__(self, pooling: Pooling) -> None:
+        super().__init__()
+        self.pooling = pooling
+        areas = pooling.level_areas()
+        # Maps that share a stride leave some that no RoI reaches.
+        self.maps = pooling.maps[: len(areas) + 1]
+        self.register_buffer("areas", torch.tensor([0.0, *areas]), persistent=False)
+        self.register_buffer("scales", torch.tensor(pooling.scales), persistent=False)
+        self.weighted_rows: nn.Module = WeightedRows()
+
+    def levels(self, boxes: Tensor) -> Tensor:
+        """The place in `pooling.maps` of the map that each of the (N, R, 4) boxes pools from."""
+        reached = box_area(boxes).unsqueeze(-1) >= self.areas
+        return reached.int().sum(-1) - 1
+
+    def forward(self, features: Sequence[Tensor], grids: Tensor, boxes: Tensor) -> Tensor:
+        """Pool (N, R, 4) `boxes` to (N·R, height, width, F). `grids` (L, 2) are the maps' sizes."""
+        table = torch.cat([features[i].flatten(2).transpose(1, 2) for i in self.maps], 1)
+        grids = torch.stack([grids[i] for i in self.maps])
+        cells = grids[:, 0] * grids[:, 1]
+
+        level = self.levels(boxes)
+        # A pyramid that skips a stride has levels with no map, and torchvision pools zeros there.
+        has_map = (level < len(self.maps)).unsqueeze(-1)
+        level = level.clamp(max=len(self.maps) - 1)
+        earlier = torch.arange(len(self.maps), device=boxes.device) < level.unsqueeze(-1)
+        image = torch.arange(boxes.shape[0], device=boxes.device)[:, None]
+        first_row = ((earlier.int() * cells).sum(-1) + image * cells.sum()).int()
+
+        height, width = nn.functional.embedding(level, grids).split(1, -1)
+        scale = nn.functional.embedding(level, self.scales[:, None])
+        x1, y1, x2, y2 = (boxes * scale).split(1, -1)
+        bins_y, bins_x = self.pooling.output_size
+        y, weight_y = self._taps(y1, y2, height, bins_y, has_map)
+        x, weight_x = self._taps(x1, x2, width, bins_x, has_map)
+        y = y * width.unsqueeze(-1) + first_row[..., None, None]
+
+        taps = y.shape[-1] ** 2
+        rows = y[:, :, :, None, :, None] + x[:, :, None, :, None, :]
+        weights = weight_y[:, :, :, None, :, None] * weight_x[:, :, None, :, None, :]
+        pooled: Tensor = self.weighted_rows(
+            table.flatten(0, 1), rows.view(-1, taps), weights.to(table.dtype).view(-1, taps)
+        )
+        return pooled.view(-1, bins_y, bins_x, table.shape[-1])
+
+    def _taps(
+        self, start: Tensor, end: Tensor, size: Tensor, bins: int, has_map: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Along one axis, the (N, R, bins, 2S) cells that each bin reads, and their weights."""
+        samples = self.pooling.sampling_ratio
+        steps = (torch.arange(bins * samples, device=start.device).float() + 0.5) / samples
+        at = start + steps * ((end - start).clamp(min=1) / bins)
+        size = size.float()
+        share = (has_map & (at >= -1) & (at <= size)).float() / samples
+        at = torch.minimum(at.relu(), size - 1)
+        low = at.floor()
+        # Converting NaN to an index is undefined, and an overflowed network must not crash.
+        cells = torch.stack([low, torch.minimum(low + 1, size - 1)], -1)
+        cells = torch.where(cells >= 0, cells, 0.0).int()
+        weights = torch.stack([(1 - (at - low)) * share, (at - low) * share], -1)
+        return cells.view(*at.shape[:2], bins, -1), weights.view(*at.shape[:2], bins, -1)

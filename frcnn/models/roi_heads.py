@@ -1,0 +1,92 @@
+"""The second stage: from proposals to a fixed number of detections."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from frcnn.models.boxes import BoxCoder, clip_boxes, has_sides, take_boxes
+from frcnn.models.nms import FixedRoundsNms, best_kept
+from frcnn.models.roi_align import RoIAlign
+from frcnn.models.rpn import Proposals
+from frcnn.runtime.contract import INVALID
+from frcnn.runtime.spec import Selection
+
+NMS_ROUNDS = 16
+NMS_CANDIDATES = 1024
+"""How many of the best (proposal, class) pairs the final NMS looks at."""
+MIN_SIDE = 1e-2
+
+
+class Found(NamedTuple):
+    """Detections, best first. Rows from `count` on are zero."""
+
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+    count_: Tensor
+    unsettled: Tensor
+
+
+class RoIHeads(nn.Module):
+    def __init__(
+        self,
+        pool: RoIAlign,
+        box_head: nn.Module,
+        box_predictor: nn.Module,
+        coder: BoxCoder,
+        selection: Selection,
+    ) -> None:
+        super().__init__()
+        self.pool = pool
+        self.box_head = box_head
+        self.box_predictor = box_predictor
+        self.coder = coder
+        self.selection = selection
+        self.nms: nn.Module = FixedRoundsNms(selection.nms_threshold, NMS_ROUNDS)
+        self.channels_last = False
+        """Whether `box_head` takes (RoIs, height, width, F), as the pool gives them."""
+
+    def forward(
+        self, features: Sequence[Tensor], grids: Tensor, boxes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Float32 class logits (N, R, C + 1) and deltas (N, R, C + 1, 4) for (N, R, 4) boxes."""
+        pooled = self.pool(features, grids, boxes)
+        if not self.channels_last:
+            pooled = pooled.permute(0, 3, 1, 2).contiguous()
+        logits, deltas = self.box_predictor(self.box_head(pooled))
+        shape = (*boxes.shape[:2], logits.shape[-1])
+        return logits.float().view(shape), deltas.float().view(*shape, 4)
+
+    def candidates(
+        self, logits: Tensor, deltas: Tensor, proposals: Proposals, sizes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A box (N, R, C, 4) and a score (N, R, C) for each proposal and class, or INVALID."""
+        scores = logits.softmax(-1)[..., 1:]
+        boxes = clip_boxes(self.coder.decode(deltas[:, :, 1:], proposals.boxes[:, :, None]), sizes)
+        valid = proposals.valid.unsqueeze(-1) & has_sides(boxes, MIN_SIDE)
+        return boxes, torch.where(valid, scores, INVALID)
+
+    def select(self, boxes: Tensor, scores: Tensor) -> Found:
+        """The score threshold, NMS within each class, and then the best of all."""
+        classes, wanted = scores.shape[-1], self.selection.top_n
+        boxes, scores = boxes.flatten(1, 2), scores.flatten(1)
+        scores = torch.where(scores > self.selection.score_threshold, scores, INVALID)
+        looked_at = min(max(NMS_CANDIDATES, wanted), scores.shape[1])
+        passed = (scores > INVALID).int().sum(1, keepdim=True)
+        scores, index = scores.topk(looked_at)
+        boxes = take_boxes(boxes, index)
+        labels = (index - torch.div(index, classes, rounding_mode="trunc") * classes + 1).int()
+
+        keep, changed = self.nms(boxes, scores > INVALID, labels)
+        scores, index, unsettled = best_kept(scores, keep, changed, wanted)
+        valid = (scores > INVALID).int()
+        count = valid.sum(1, keepdim=True)
+        return Found(
+            take_boxes(boxes, index) * valid.unsqueeze(-1).float(),
+            scores.relu(),
+            labels.gather(1, index) * valid,
+            count.int(),
+            unsettled | ((passed > looked_at) & (count < wanted)),
+        )

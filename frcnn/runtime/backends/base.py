@@ -1,0 +1,53 @@
+"""The contract between a `Detector` and whatever runs its network."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from frcnn.runtime.contract import Arrays
+from frcnn.runtime.images import Frame
+from frcnn.runtime.spec import ModelSpec
+
+Stages = dict[str, float]
+"""Milliseconds spent in each stage of a call."""
+
+
+class Backend(Protocol):
+    """Every method may be called from any thread."""
+
+    spec: ModelSpec
+    name: str
+    device: str
+    max_batch: int
+    lanes: int
+    """How many calls to `run` can usefully overlap."""
+
+    def prepare(self, frame: Frame) -> Any:
+        """Do the part of the pre-processing that belongs on the host."""
+
+    def run(
+        self, batch: Sequence[Any], suppressed: NDArray[np.int32] | None, stages: Stages | None
+    ) -> Arrays:
+        """Run prepared frames of one padded size. The caller owns the arrays that come back.
+
+        They hold the contract's RESULTS, and its DETAILS too if any status is not zero.
+        """
+
+    def close(self) -> None: ...
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def timed(stages: Stages | None, name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    if stages is not None:
+        stages[name] = stages.get(name, 0.0) + 1000 * (time.perf_counter() - start)

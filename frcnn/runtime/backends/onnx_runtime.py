@@ -1,0 +1,120 @@
+"""ONNX Runtime, on the CPU and through its CUDA provider."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any
+
+from frcnn.runtime.backends.base import usable_cores
+from frcnn.runtime.backends.host import Runner
+from frcnn.runtime.contract import INPUTS, Arrays
+from frcnn.runtime.cuda.backend import MAX_GRAPHS
+from frcnn.runtime.cuda.buffers import Tensors
+from frcnn.runtime.cuda.driver import Gpu
+from frcnn.runtime.errors import FrcnnError, first_line, install_hint, require
+from frcnn.runtime.model_files import OnnxFile
+
+_CUDA = "CUDAExecutionProvider"
+_FATAL_ONLY = 4  # Errors reach us as exceptions, and need not be logged as well.
+
+
+def import_onnxruntime(extra: str = "cpu") -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    ort = require("onnxruntime", extra)
+    ort.disable_telemetry_events()
+    return ort
+
+
+def has_cuda_provider() -> bool:
+    """Whether onnxruntime-gpu is installed. It says yes even with no driver."""
+    return _CUDA in import_onnxruntime().get_available_providers()
+
+
+def cpu_runner(model: bytes, threads: int | None = None) -> Runner:
+    ort = import_onnxruntime()
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    # Left alone, it takes a thread for each physical core, even those this process may not use.
+    if threads or usable_cores() < (os.cpu_count() or 1):
+        options.intra_op_num_threads = threads or usable_cores()
+    # A memory plan for each input size would grow without bound.
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = _call("load", ort.InferenceSession, model, options, ["CPUExecutionProvider"])
+    session.disable_fallback()
+    names = [output.name for output in session.get_outputs()]
+
+    def run(inputs: Arrays) -> Arrays:
+        return dict(zip(names, _call("run", session.run, names, inputs), strict=True))
+
+    return run
+
+
+class CudaNetwork:
+    """The CUDA provider, on our stream and buffers. It captures its own CUDA graphs."""
+
+    name = "onnxruntime-cuda"
+
+    def __init__(self, model: OnnxFile, gpu: Gpu, stream: int, owner: ExitStack) -> None:
+        self._ort = import_onnxruntime("cuda")
+        if not has_cuda_provider():
+            raise FrcnnError(
+                f"The installed onnxruntime has no CUDA provider: run pip uninstall onnxruntime, "
+                f"and then {install_hint('cuda')}; or build an engine."
+            )
+        self._gpu = gpu
+        self._graph_ids: dict[tuple[int, ...], int] = {}
+        # The provider keeps its graphs for each calling thread, so it only ever sees one.
+        self._thread = owner.enter_context(ThreadPoolExecutor(1, "frcnn-onnxruntime"))
+        self._session: Any = None
+        owner.callback(setattr, self, "_session", None)
+        self._ort.preload_dlls()
+        try:
+            self._session = self._open(model, stream, graphs=True)
+        except FrcnnError:  # An operator with no CUDA kernel, in a custom layer, rules out graphs.
+            self._session = self._open(model, stream, graphs=False)
+        if _CUDA not in self._session.get_providers():
+            raise FrcnnError(
+                f"ONNX Runtime {self._ort.__version__} could not start its CUDA provider, which "
+                f"needs matching CUDA and cuDNN libraries: {install_hint('cuda')}."
+            )
+        self._session.disable_fallback()
+
+    def _open(self, model: OnnxFile, stream: int, *, graphs: bool) -> Any:
+        settings = {
+            "device_id": str(self._gpu.index),
+            "user_compute_stream": str(stream),
+            "enable_cuda_graph": str(int(graphs)),
+            "use_tf32": "0",
+        }
+        providers = [(_CUDA, settings)]
+        create = self._ort.InferenceSession
+        return self._in_thread("load", create, model.data, None, providers, enable_fallback=0)
+
+    def bind(self, tensors: Tensors, owner: ExitStack) -> Callable[[], None]:
+        binding = self._session.io_binding()
+        for name, (address, (shape, dtype)) in tensors.items():
+            bind = binding.bind_input if name in INPUTS else binding.bind_output
+            bind(name, "cuda", self._gpu.index, dtype, shape, address)
+        # The provider frees no graph before its session ends. Past the bound, -1 runs without one.
+        shape = tensors["images"].layout.shape
+        if len(self._graph_ids) < MAX_GRAPHS:
+            self._graph_ids.setdefault(shape, len(self._graph_ids) + 1)
+        options = self._ort.RunOptions()
+        options.add_run_config_entry("gpu_graph_id", str(self._graph_ids.get(shape, -1)))
+        return lambda: self._in_thread("run", self._session.run_with_iobinding, binding, options)
+
+    def _in_thread(self, verb: str, function: Callable[..., Any], *args: Any, **more: Any) -> Any:
+        def work() -> Any:
+            with self._gpu.current():
+                return _call(verb, function, *args, **more)
+
+        return self._thread.submit(work).result()
+
+
+def _call(verb: str, function: Callable[..., Any], *args: Any, **more: Any) -> Any:
+    try:
+        return function(*args, **more)
+    except Exception as error:  # Its exceptions share no base class.
+        raise FrcnnError(f"ONNX Runtime cannot {verb} the model: {first_line(error)}.") from error

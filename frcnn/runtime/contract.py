@@ -1,0 +1,53 @@
+"""The exported graph's inputs and outputs. docs/graph.md explains each."""
+
+import enum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from frcnn.runtime.spec import ModelSpec, Size
+
+Arrays = dict[str, NDArray[Any]]
+
+INPUTS = ("images", "sizes", "suppressed")
+RESULTS = ("boxes", "scores", "labels", "count", "status")
+DETAILS = ("rpn_boxes", "rpn_scores", "candidate_boxes", "candidate_scores")
+"""What each NMS was given. The host reads these only to finish an NMS that hit a bound."""
+OUTPUTS = RESULTS + DETAILS
+INVALID = -1.0
+"""The score of a row that holds no box."""
+
+
+class Status(enum.IntFlag):
+    """Why an image's results are not yet torchvision's. Zero means that they are."""
+
+    PROPOSALS_UNSETTLED = 1
+    DETECTIONS_UNSETTLED = 2
+    OVERFLOW = 4
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: type[np.float32] | type[np.int32]
+
+
+def layouts(spec: ModelSpec, batch: int, padded: Size) -> dict[str, Layout]:
+    """The shape and type of every input and output."""
+    rpn = (batch, spec.levels, spec.level_top_n)
+    candidates = (batch, spec.proposals.top_n, len(spec.class_names))
+    found = (batch, spec.detections.top_n)
+    return {
+        "images": Layout((batch, spec.transform.channels, *padded), np.float32),
+        "sizes": Layout((batch, 2), np.int32),
+        "suppressed": Layout(rpn, np.int32),
+        "boxes": Layout((*found, 4), np.float32),
+        "scores": Layout(found, np.float32),
+        "labels": Layout(found, np.int32),
+        "count": Layout((batch, 1), np.int32),
+        "status": Layout((batch, 1), np.int32),
+        "rpn_boxes": Layout((*rpn, 4), np.float32),
+        "rpn_scores": Layout(rpn, np.float32),
+        "candidate_boxes": Layout((*candidates, 4), np.float32),
+        "candidate_scores": Layout(candidates, np.float32),
+    }

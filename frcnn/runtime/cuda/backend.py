@@ -1,0 +1,194 @@
+"""The backend for every network that runs on a GPU: upload, kernel, graph, download.
+
+Two calls can be under way at once, so that one's upload overlaps the other's network.
+"""
+
+import itertools
+import queue
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from frcnn.runtime.backends.base import Stages, timed
+from frcnn.runtime.contract import DETAILS, RESULTS, Arrays
+from frcnn.runtime.cuda.buffers import Lane, NetworkBuffers, Tensors
+from frcnn.runtime.cuda.driver import Gpu, bindings, call
+from frcnn.runtime.cuda.kernel import Kernel, make_job
+from frcnn.runtime.device_arrays import DeviceArray
+from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.images import Frame
+from frcnn.runtime.spec import ModelSpec, Size
+
+MAX_GRAPHS = 32
+"""How many (batch, padded size) pairs keep their CUDA graph."""
+_STAGES = ("upload", "preprocess", "network", "download")
+
+
+class Network(Protocol):
+    name: str
+
+    def bind(self, tensors: Tensors, owner: ExitStack) -> Callable[[], None]:
+        """A function that queues one run on these tensors. The inputs hold valid data already."""
+
+
+class _Bound(NamedTuple):
+    launch: Callable[[], None]
+    owner: ExitStack
+
+
+class GpuBackend:
+    lanes = 2
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        index: int,
+        max_batch: int,
+        open_network: Callable[[Gpu, int, ExitStack], Network],
+    ) -> None:
+        self.spec = spec
+        self.device = f"cuda:{index}"
+        self.max_batch = max_batch
+        self.always_details = False
+        self._computing = threading.Lock()
+        self._bound: OrderedDict[tuple[int, Size], _Bound] = OrderedDict()
+        self._suppressed_is_zero = False
+        self._lanes: queue.LifoQueue[Lane] = queue.LifoQueue()
+        with ExitStack() as context:
+            self.gpu = gpu = Gpu(index, context)
+            with gpu.current(), ExitStack() as owner:
+                self._stream = gpu.stream(owner)
+                self._network = open_network(gpu, self._stream, owner)
+                self._kernel = Kernel(gpu, owner)
+                self._buffers = NetworkBuffers(gpu, spec, max_batch, owner)
+                self._ready = gpu.event(owner)
+                self._marks = [gpu.event(owner, timing=True) for _ in range(len(_STAGES) + 1)]
+                for _ in range(self.lanes):
+                    self._lanes.put(Lane(gpu, owner))
+                held = (gpu, self._bound, owner.pop_all(), context.pop_all())
+                self._free = weakref.finalize(self, _free, *held)
+        self.name = self._network.name
+
+    def prepare(self, frame: Frame) -> Frame:
+        if isinstance(frame.pixels, DeviceArray):
+            ordinal = bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+            with self.gpu.current():
+                index = int(call("cuPointerGetAttribute", ordinal, frame.pixels.address))
+            if index != self.gpu.index:
+                raise FrcnnError(f"The image is on cuda:{index}, and the model on {self.device}.")
+        return frame
+
+    def run(
+        self, batch: Sequence[Frame], suppressed: NDArray[np.int32] | None, stages: Stages | None
+    ) -> Arrays:
+        lane = self._lanes.get()
+        try:
+            if not self._free.alive:
+                raise FrcnnError("The detector is closed.")
+            with self.gpu.current():
+                return self._run(lane, batch, suppressed, stages)
+        finally:
+            self._lanes.put(lane)
+
+    def _run(
+        self,
+        lane: Lane,
+        batch: Sequence[Frame],
+        suppressed: NDArray[np.int32] | None,
+        stages: Stages | None,
+    ) -> Arrays:
+        try:
+            if capacity := lane.shortfall(batch):
+                with self._computing:  # Allocating would break a capture in the other lane.
+                    lane.grow(capacity)
+            with timed(stages, "staging"):
+                arrays = lane.upload(batch)
+            with self._computing:
+                return self._compute(batch, arrays, suppressed, stages)
+        except BaseException:
+            # Nothing may still be reading the lane, or the caller's frames, when they are reused.
+            with self._computing:
+                for stream in (lane.stream, self._stream):
+                    with suppress(FrcnnError):
+                        call("cuStreamSynchronize", stream)
+            raise
+
+    def _compute(
+        self,
+        batch: Sequence[Frame],
+        arrays: Sequence[DeviceArray],
+        suppressed: NDArray[np.int32] | None,
+        stages: Stages | None,
+    ) -> Arrays:
+        stream, transform, marks = self._stream, self.spec.transform, iter(self._marks)
+
+        def mark() -> None:
+            if stages is not None:
+                call("cuEventRecord", next(marks), stream)
+
+        padded = transform.input_size(batch[0].size)
+        tensors = self._buffers.tensors(len(batch), padded)
+        mark()
+        for producer in {array.stream for array in arrays}:
+            call("cuEventRecord", self._ready, producer)
+            call("cuStreamWaitEvent", stream, self._ready, 0)
+        self._set_suppressed(suppressed)
+        mark()
+        image_bytes = 4 * transform.channels * padded[0] * padded[1]
+        for i, (frame, array) in enumerate(zip(batch, arrays, strict=True)):
+            image = tensors["images"].address + i * image_bytes
+            size = tensors["sizes"].address + i * 8
+            self._kernel.launch(make_job(frame, array, transform, image, size), stream)
+        mark()
+        self._launcher((len(batch), padded), tensors)()
+        mark()
+        self._buffers.start_download(tensors, RESULTS, stream)
+        mark()
+        outputs = self._buffers.finish_download(tensors, RESULTS, stream)
+        if self.always_details or outputs["status"].any():
+            self._buffers.start_download(tensors, DETAILS, stream)
+            outputs |= self._buffers.finish_download(tensors, DETAILS, stream)
+        if stages is not None:
+            for name, events in zip(_STAGES, itertools.pairwise(self._marks), strict=True):
+                stages[name] = stages.get(name, 0.0) + call("cuEventElapsedTime", *events)
+        return outputs
+
+    def _set_suppressed(self, suppressed: NDArray[np.int32] | None) -> None:
+        if suppressed is not None:
+            self._suppressed_is_zero = False
+            self._buffers.upload("suppressed", suppressed, self._stream)
+        elif not self._suppressed_is_zero:
+            zeros = np.zeros(self.max_batch * self.spec.levels * self.spec.level_top_n, np.int32)
+            self._buffers.upload("suppressed", zeros, self._stream)
+            self._suppressed_is_zero = True
+
+    def _launcher(self, key: tuple[int, Size], tensors: Tensors) -> Callable[[], None]:
+        if key not in self._bound:
+            if len(self._bound) == MAX_GRAPHS:
+                self._bound.popitem(last=False)[1].owner.close()
+            with ExitStack() as owner:
+                self._bound[key] = _Bound(self._network.bind(tensors, owner), owner.pop_all())
+        self._bound.move_to_end(key)
+        return self._bound[key].launch
+
+    def close(self) -> None:
+        lanes = [self._lanes.get() for _ in range(self.lanes)]  # Waits for the calls under way.
+        try:
+            self._free()
+        finally:
+            for lane in lanes:
+                self._lanes.put(lane)
+
+
+def _free(
+    gpu: Gpu, bound: dict[tuple[int, Size], _Bound], owner: ExitStack, context: ExitStack
+) -> None:
+    with context, gpu.current(), owner:
+        while bound:
+            bound.popitem()[1].owner.close()

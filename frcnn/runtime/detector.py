@@ -1,0 +1,204 @@
+"""`Detector`: from an image to boxes in its own pixels, on any backend."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, overload
+
+import numpy as np
+
+from frcnn.runtime.backends import open_backend
+from frcnn.runtime.backends.base import Backend, Stages, timed, usable_cores
+from frcnn.runtime.boxes import rescale
+from frcnn.runtime.contract import Arrays
+from frcnn.runtime.detections import Detections
+from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.exact import read_image, run_exactly
+from frcnn.runtime.files import StrPath
+from frcnn.runtime.images import ENCODED, ImageLike, load_frame
+from frcnn.runtime.model_files import EngineFile, OnnxFile, read_model
+from frcnn.runtime.pipeline import Steps, run_in_order
+from frcnn.runtime.spec import ModelSpec, Size, size_text
+
+
+class _Prepared(NamedTuple):
+    size: Size
+    data: Any
+
+
+class Detector:
+    """Runs an ONNX file or an engine that frcnn made. One detector can serve many threads.
+
+    `device` is "auto", "cpu", "cuda" or "cuda:N". `max_batch` bounds the batches of `stream` and
+    `predict_batch`, and `threads` the cores that a model on the CPU uses.
+    """
+
+    def __init__(
+        self,
+        model: StrPath | OnnxFile | EngineFile,
+        device: str = "auto",
+        *,
+        max_batch: int | None = None,
+        threads: int | None = None,
+    ) -> None:
+        loaded = model if isinstance(model, OnnxFile | EngineFile) else read_model(model)
+        self.backend = open_backend(loaded, device, max_batch, threads)
+
+    @classmethod
+    def from_backend(cls, backend: Backend) -> "Detector":
+        detector = cls.__new__(cls)
+        detector.backend = backend
+        return detector
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.backend.spec
+
+    def predict(
+        self,
+        image: ImageLike,
+        conf: float | None = None,
+        *,
+        bgr: bool = False,
+        stages: Stages | None = None,
+    ) -> Detections:
+        """Detect in a path, encoded bytes, a PIL image or a (height, width, 3) uint8 RGB array.
+
+        The array may be on the GPU, and with `bgr` it is in OpenCV's order. `conf` keeps scores
+        of at least that much. A dict passed as `stages` receives each stage's milliseconds.
+        """
+        check_conf(self.spec, conf)
+        prepared = self._prepare(image, bgr, stages)[1]
+        outputs = self._run([prepared], stages)
+        with timed(stages, "postprocess"):
+            return self._detections(outputs, 0, prepared.size, conf)
+
+    def predict_batch(
+        self, images: Iterable[ImageLike], conf: float | None = None, *, bgr: bool = False
+    ) -> list[Detections]:
+        """One result for each image, in order, each as if the image had been run alone."""
+        return list(self.stream(images, conf, bgr=bgr))
+
+    @overload
+    def stream(
+        self, frames: Iterable[ImageLike], conf: float | None = ..., *, bgr: bool = ...
+    ) -> Iterator[Detections]: ...
+
+    @overload
+    def stream(
+        self,
+        frames: Iterable[ImageLike],
+        conf: float | None = ...,
+        *,
+        bgr: bool = ...,
+        return_errors: Literal[True],
+    ) -> Iterator[Detections | FrcnnError]: ...
+
+    def stream(
+        self,
+        frames: Iterable[ImageLike],
+        conf: float | None = None,
+        *,
+        bgr: bool = False,
+        return_errors: bool = False,
+    ) -> Iterator[Detections | FrcnnError]:
+        """Results in order, while later frames are decoded and copied.
+
+        `frames` is read a little ahead, on another thread, and may reuse one buffer. With
+        `return_errors`, a bad frame yields its `FrcnnError` and the stream goes on.
+        """
+        check_conf(self.spec, conf)
+        if isinstance(frames, ENCODED) or not isinstance(frames, Iterable) or _is_image(frames):
+            raise FrcnnError("Expected a list or an iterator of images: for one, use predict().")
+        may_be_reused = not isinstance(frames, list | tuple | np.ndarray)
+
+        def take(image: ImageLike) -> tuple[ImageLike, bool]:
+            if isinstance(image, ENCODED):
+                return bytes(image) if isinstance(image, bytearray | memoryview) else image, False
+            frame = load_frame(image, self.spec.transform.channels, bgr=bgr)
+            if not isinstance(frame.pixels, np.ndarray):
+                return frame, may_be_reused
+            if may_be_reused and isinstance(image, np.ndarray):
+                frame = replace(frame, pixels=frame.pixels.copy())
+            return frame, False
+
+        def run(batch: Sequence[_Prepared]) -> list[Detections | FrcnnError]:
+            outputs = self._run(batch, None)
+            results: list[Detections | FrcnnError] = []
+            for i, prepared in enumerate(batch):
+                try:
+                    results.append(self._detections(outputs, i, prepared.size, conf))
+                except FrcnnError as error:
+                    results.append(error)
+            return results
+
+        def results(steps: Steps) -> Iterator[Detections | FrcnnError]:
+            with closing(run_in_order(frames, steps)) as finished:
+                for result in finished:
+                    expected = return_errors and isinstance(result, FrcnnError)
+                    if isinstance(result, Exception) and not expected:
+                        raise result
+                    yield result
+
+        # On a CPU the network needs the cores. A GPU can outrun several decoders.
+        share = 4 if self.backend.device == "cpu" else 1
+        return results(
+            Steps(
+                take=take,
+                prepare=lambda image: self._prepare(image, bgr, None),
+                run=run,
+                max_batch=self.backend.max_batch,
+                lanes=self.backend.lanes,
+                preparers=min(max(usable_cores() // share, 1), 8),
+            )
+        )
+
+    def close(self) -> None:
+        self.backend.close()
+
+    def __enter__(self) -> "Detector":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _prepare(
+        self, image: ImageLike, bgr: bool, stages: Stages | None
+    ) -> tuple[Size, _Prepared]:
+        transform, camera = self.spec.transform, self.spec.image_size
+        with timed(stages, "decode"):
+            frame = load_frame(image, transform.channels, bgr=bgr)
+        padded = transform.input_size(frame.size)
+        if camera and padded != transform.input_size(camera):
+            raise FrcnnError(
+                f"The model is fixed to {size_text(camera)} images (height x width), padded to "
+                f"{size_text(transform.input_size(camera))}, and this {size_text(frame.size)} one "
+                f"needs {size_text(padded)}: export and build without --image-size."
+            )
+        with timed(stages, "preprocess"):
+            return padded, _Prepared(frame.size, self.backend.prepare(frame))
+
+    def _run(self, batch: Sequence[_Prepared], stages: Stages | None) -> Arrays:
+        data = [prepared.data for prepared in batch]
+        return run_exactly(lambda suppressed: self.backend.run(data, suppressed, stages), self.spec)
+
+    def _detections(self, outputs: Arrays, i: int, size: Size, conf: float | None) -> Detections:
+        boxes, scores, labels = read_image(outputs, i, self.spec)
+        boxes = rescale(boxes, self.spec.transform.resized(size), size)
+        found = Detections(boxes, scores, labels, size, self.spec.class_names)
+        return found if conf is None else found[scores >= conf]
+
+
+def check_conf(spec: ModelSpec, conf: float | None) -> None:
+    kept = spec.detections.score_threshold
+    if conf is not None and not kept <= conf <= 1:
+        raise FrcnnError(
+            f"conf must be from {kept:g} to 1, got {conf:g}: the export kept only scores above "
+            f"{kept:g}. For lower ones, export with a lower --score-threshold."
+        )
+
+
+def _is_image(frames: Any) -> bool:
+    """Whether this is one (height, width, bands) array, whose rows would pass for grey images."""
+    shape: tuple[int, ...] = getattr(frames, "shape", ())
+    return len(shape) == 3 and shape[2] <= 4

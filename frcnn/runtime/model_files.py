@@ -1,0 +1,127 @@
+"""Reads exported models and engines, with the descriptions that travel with them."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from frcnn.runtime.contract import INPUTS, OUTPUTS
+from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.files import StrPath, read_bytes, read_text
+from frcnn.runtime.records import dump_record, load_record
+from frcnn.runtime.spec import FORMAT, MAX_BATCH, METADATA_KEY, ModelSpec
+
+ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+REBUILD = "rebuild it on this machine with: frcnn build MODEL.onnx -o {}"
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    data: bytes
+    spec: ModelSpec
+    metadata: dict[str, str]
+    opset: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    """The JSON file beside an engine. `gpu` is None if the engine was built without one."""
+
+    sha256: str
+    library: Literal["tensorrt", "tensorrt_rtx"]
+    version: str
+    gpu: str | None
+    max_batch: int
+    spec: ModelSpec
+
+    def __post_init__(self) -> None:
+        check_batch(self.max_batch)
+
+    def to_json(self) -> str:
+        return dump_record(self, FORMAT)
+
+
+@dataclass(frozen=True)
+class EngineFile:
+    path: Path
+    plan: bytes
+    info: EngineInfo
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.info.spec
+
+
+def check_batch(size: int) -> int:
+    if not 1 <= size <= MAX_BATCH:
+        raise FrcnnError(f"The batch size must be from 1 to {MAX_BATCH}, got {size}.")
+    return size
+
+
+def is_engine(path: StrPath) -> bool:
+    return Path(path).suffix.lower() in ENGINE_SUFFIXES
+
+
+def is_model_file(path: StrPath) -> bool:
+    return is_engine(path) or Path(path).suffix.lower() == ".onnx"
+
+
+def info_path(engine: StrPath) -> Path:
+    return Path(f"{engine}.json")
+
+
+def read_model(path: StrPath) -> OnnxFile | EngineFile:
+    return read_engine(path) if is_engine(path) else read_onnx(path)
+
+
+def read_onnx(path: StrPath) -> OnnxFile:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    if not _starts_like_onnx(read_bytes(path, 1)):
+        raise FrcnnError(
+            f"{path} is not an ONNX file. An engine's name must end in .engine, and a checkpoint "
+            f"must first go through: frcnn export SOURCE -o MODEL.onnx"
+        )
+    data = read_bytes(path)
+    try:
+        model: Any = onnx.load_from_string(data)
+    except DecodeError as error:
+        raise FrcnnError(f"{path} is cut short or damaged: copy or export it again.") from error
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    if METADATA_KEY not in metadata:
+        raise FrcnnError(
+            f"{path} has no frcnn model spec, so it is cut short or another tool wrote it: "
+            f"make it with: frcnn export SOURCE -o {path}"
+        )
+    spec = ModelSpec.from_json(metadata[METADATA_KEY], path)
+    names = {value.name for value in (*model.graph.input, *model.graph.output)}
+    if missing := sorted({*INPUTS, *OUTPUTS} - names):
+        raise FrcnnError(f"{path} was altered, and lacks {', '.join(missing)}: export it again.")
+    opset = max((entry.version for entry in model.opset_import), default=0)
+    return OnnxFile(data, spec, metadata, opset)
+
+
+def read_engine(path: StrPath) -> EngineFile:
+    rebuild = REBUILD.format(path)
+    if Path(path).is_file() and not Path(path).stat().st_size:
+        raise FrcnnError(f"{path} is empty: {rebuild}")
+    if _starts_like_onnx(read_bytes(path, 1)):
+        raise FrcnnError(f"{path} is an ONNX file, not an engine: rename it to .onnx, or {rebuild}")
+    beside = info_path(path)
+    if not beside.is_file():
+        raise FrcnnError(
+            f"{path} has no model spec beside it: copy {beside.name} along with it, or {rebuild}"
+        )
+    info = load_record(EngineInfo, read_text(beside), FORMAT, str(beside))
+    plan = read_bytes(path)
+    if hashlib.sha256(plan).hexdigest() != info.sha256:
+        raise FrcnnError(
+            f"{path} is cut short, damaged or not the engine that {beside.name} describes: "
+            f"{rebuild}"
+        )
+    return EngineFile(Path(path), plan, info)
+
+
+def _starts_like_onnx(head: bytes) -> bool:
+    return head == b"\x08"  # The tag of `ir_version`, the first field of every model.
