@@ -1,5 +1,6 @@
 """The `frcnn` command. Commands import what they need when they run, so `--help` is instant."""
 
+import importlib
 import logging
 import os
 import sys
@@ -10,7 +11,6 @@ import click
 from tqdm import tqdm
 
 from frcnn import FrcnnError, __version__
-from frcnn.cli import build, export, info, predict, verify
 
 
 class _Group(click.Group):
@@ -45,5 +45,5 @@ def main() -> None:
     warnings.filterwarnings("ignore", module="PIL")
 
 
-for _module in (export, build, predict, verify, info):
-    main.add_command(_module.command)
+for _name in "export build predict verify benchmark eval tune train anchors triton info".split():
+    main.add_command(importlib.import_module(f"frcnn.cli.{_name}").command)

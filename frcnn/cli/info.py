@@ -49,7 +49,7 @@ def _model(path: Path) -> tuple[Any, dict[str, Any]]:
         "Images": size_text(spec.image_size) if spec.image_size else "any size",
         "Resize": f"{resize}, padded to a multiple of {transform.size_divisible}",
         "Normalise": f"mean {transform.mean}, std {transform.std}",
-        "Proposals": f"{spec.proposals.top_n}, from {spec.level_top_n} on each of {spec.levels} maps",
+        "Proposals": f"{spec.proposals.top_n}, from {spec.levels} maps of {spec.level_top_n}",
         "Detections": f"up to {found.top_n}, scoring above {found.score_threshold:g}",
         "NMS": f"at an IoU of {found.nms_threshold:g}",
         "Classes": ", ".join(spec.class_names),

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,6 +15,7 @@ from frcnn.runtime.files import read_text
 if TYPE_CHECKING:
     from frcnn.models.settings import Settings
     from frcnn.models.sources import Source
+    from frcnn.runtime.detector import Detector
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Item = TypeVar("Item")
@@ -55,6 +56,7 @@ def _fraction(text: str) -> float:
 
 SIZE = Parsed("HxW", "HEIGHTxWIDTH, such as 1080x1920", _size)
 FRACTION = Parsed("0..1", "a number from 0 to 1", _fraction)
+POSITIVE = Parsed("NUMBER", "a positive number", lambda text: _numbers(str(float(text)))[0])
 NUMBERS = Parsed("A,B,C", "positive numbers, such as 0.5,1,2", _numbers)
 _SIGNED = Parsed("A,B,C", "numbers, such as 0.5,0.5,0.5", lambda text: _numbers(text, -math.inf))
 _GROUPS = Parsed(
@@ -67,6 +69,8 @@ device = click.option(
     "--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
+plot = click.option("--plot", type=PATH, metavar="FILE", help="Draw a chart: .png, .svg or .pdf.")
+conf = click.option("--conf", type=FRACTION, help="Lowest score to report.  [default: the model's]")
 image_size = click.option(
     "--image-size", type=SIZE, help="Fix the model to a camera's size, height first."
 )
@@ -95,6 +99,11 @@ def stack(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
+dataset = stack(
+    click.argument("dataset", type=PATH),
+    click.option("--split", metavar="NAME", help="A list in ImageSets/Main, or a subfolder."),
+    click.option("--images", type=PATH, help="Where the images are, if not beside the labels."),
+)
 source = stack(
     click.option("--arch", metavar="NAME", help="Start from a stock torchvision model's settings."),
     click.option("--classes", metavar="A,B,C|FILE", help="Names, without the background."),
@@ -106,6 +115,9 @@ source = stack(
     click.option("--image-mean", type=_SIGNED, help="For each channel, on a scale of 0 to 1."),
     click.option("--image-std", type=NUMBERS, help="Likewise."),
     click.option("--norm-eps", type=FRACTION, help="Batch norm's eps."),
+    click.option("--drop-levels", type=COUNT, help="Leave out this many of the finest maps."),
+    click.option("--canonical-scale", type=COUNT, help="The RoI side that pools from stride 16."),
+    click.option("--sampling-ratio", type=COUNT, help="RoIAlign's samples along a bin's side."),
     click.option("--level-proposals", type=COUNT, help="Boxes from each map, before NMS."),
     click.option("--proposals", type=COUNT, help="Proposals an image, after NMS."),
     click.option("--rpn-score-threshold", type=FRACTION, help="Drop proposals under this."),
@@ -142,6 +154,25 @@ def open_source(name: str, options: dict[str, Any]) -> "Source":
     return loaded
 
 
+def open_detector(
+    model: str, device: str, options: dict[str, Any], *, strict: bool = False, **more: Any
+) -> "Detector":
+    """An exported model as it is, or a SOURCE on our PyTorch model. See `strict_detector`."""
+    from frcnn.evaluation.strict import strict_detector
+    from frcnn.runtime.detector import Detector
+    from frcnn.runtime.model_files import is_model_file, read_model
+
+    if is_model_file(model):
+        refuse_source_options(model, options)
+        if strict:
+            return strict_detector(read_model(model), device)
+        return Detector(model, device, max_batch=more.get("max_batch"))
+    loaded = open_source(model, options)
+    from frcnn.models.backend import torch_detector
+
+    return torch_detector(loaded.model, loaded.class_names, device=device, **more)
+
+
 def refuse_source_options(model: object, options: dict[str, Any]) -> None:
     given = [name for name, value in options.items() if value is not None and value is not False]
     if given:
@@ -162,6 +193,14 @@ def class_names(text: str | None) -> list[str] | None:
     else:
         names = [text]
     return [name.strip() for name in names if name.strip()]
+
+
+def table(rows: Sequence[Sequence[str]]) -> None:
+    """Print rows with the first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        rest = (cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True))
+        click.echo("  ".join([name.ljust(widths[0]), *rest]))
 
 
 def progress(items: Iterable[Item], total: int | None = None) -> Iterable[Item]:

@@ -21,9 +21,7 @@ if TYPE_CHECKING:
 @click.command("predict")
 @click.argument("model", type=options.PATH)
 @click.argument("inputs", nargs=-1, required=True)
-@click.option(
-    "--conf", type=options.FRACTION, help="Lowest score to report.  [default: the model's]"
-)
+@options.conf
 @options.device
 @click.option(
     "--format",

@@ -49,6 +49,12 @@ def make_scene(seed: int, size: tuple[int, int] = (480, 640)) -> Scene:
     return Scene(image, np.array(boxes, np.float32), np.array(labels, np.int64))
 
 
+def made_up_image(seed: int, size: tuple[int, int], channels: int) -> NDArray[np.uint8]:
+    """A textured (height, width, channels) image, with few ties among its scores."""
+    scene = make_scene(seed).image.resize(size[::-1])
+    return np.asarray(scene)[..., [i % 3 for i in range(channels)]]
+
+
 def _belt(rng: np.random.Generator, size: tuple[int, int]) -> Image.Image:
     height, width = size
     ribs = 6 * np.sin(np.arange(width) / rng.uniform(2, 9))

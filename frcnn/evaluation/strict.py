@@ -1,6 +1,6 @@
 """Opens a model for measuring, so that a CPU gives what the model's precision really would."""
 
-from frcnn.runtime.backends import runs_on_cpu
+from frcnn.runtime.backends.choose import runs_on_cpu
 from frcnn.runtime.backends.host import HostBackend
 from frcnn.runtime.backends.onnx_runtime import cpu_runner
 from frcnn.runtime.detector import Detector

@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from frcnn.export import probe
-from frcnn.runtime.backends import parse_device
+from frcnn.runtime.backends.choose import parse_device
 from frcnn.runtime.backends.tensorrt import TensorRtNetwork, import_tensorrt, logger_for
 from frcnn.runtime.contract import INPUTS, layouts
 from frcnn.runtime.cuda.backend import GpuBackend

@@ -4,25 +4,30 @@ import dataclasses
 import logging
 import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, get_args
 
 import onnx
 import torch
 
 from frcnn.evaluation.agreement import measure_agreement
-from frcnn.export import probe
-from frcnn.export.self_check import Mismatch, check_raw_outputs
-from frcnn.export.tidy import keep_outputs, tidy
-from frcnn.export.trace import NEEDS_FIXED_SIZE, trace
+from frcnn.export import int8, probe
+from frcnn.export.anchor_check import check_anchors
+from frcnn.export.channels_last import stay_channels_last
+from frcnn.export.graphs import keep_outputs
+from frcnn.export.self_check import check_graph, made_up_inputs
+from frcnn.export.tidy import set_spec, tidy
+from frcnn.export.trace import trace
+from frcnn.export.winograd import use_winograd
 from frcnn.models import from_torchvision
 from frcnn.models.freeze import freeze
 from frcnn.models.reference import Reference
-from frcnn.runtime.backends.host import HostBackend, Runner
+from frcnn.runtime.backends.host import HostBackend
 from frcnn.runtime.backends.onnx_runtime import cpu_runner
 from frcnn.runtime.contract import OUTPUTS
 from frcnn.runtime.detector import Detector
 from frcnn.runtime.errors import FrcnnError
-from frcnn.runtime.files import StrPath, check_output, write_bytes
+from frcnn.runtime.files import StrPath, check_output, read_text, write_bytes
 from frcnn.runtime.half import widen
 from frcnn.runtime.images import ImageLike
 from frcnn.runtime.inputs import find_images
@@ -47,37 +52,38 @@ def export_onnx(
     """Write a torchvision Faster R-CNN to one ONNX file. `model` itself is left as it is.
 
     `class_names` leave out the background. `image_size` (height, width) fixes the graph to one
-    camera. Nothing is written unless the graph's raw outputs match the model's, and its
-    detections too on the `check` images (a file, a folder, or a list of images).
+    camera. int8 needs `calibration` images. Nothing is written unless the graph's raw outputs
+    match the model's, and its detections too on the `check` images. Images are a file, a folder,
+    a text file of paths, or a list of anything that `Detector.predict` takes.
     """
-    for name, value, kind in (("precision", precision, Precision), ("target", target, Target)):
-        if value not in get_args(kind):
-            raise FrcnnError(f"{name} must be one of {', '.join(get_args(kind))}, got {value!r}.")
+    calibration, check = _images(calibration), _images(check)
+    _refuse_bad_options(precision, target, calibration)
     if is_engine(path):
         raise FrcnnError(f"This writes an ONNX file, not {path}: frcnn build makes the engine.")
-    check_images = _images(check)
-    check_output(path, [image for image in check_images if isinstance(image, os.PathLike)])
+    check_output(path, [image for image in (*calibration, *check) if isinstance(image, Path)])
 
     with torch.random.fork_rng([]), torch.no_grad():
-        ours = from_torchvision(model, class_names)
-        camera = image_size and (int(image_size[0]), int(image_size[1]))
-        ours.spec = dataclasses.replace(ours.spec, target=target, image_size=camera)
-        spec = freeze(ours, precision).spec
-        traced = trace(ours)
-        del ours
-        graph = traced.model
-        tidy(graph, spec)
-
-        data = graph.SerializeToString()
-        run = cpu_runner(widen(data, rounded=True) if precision == "fp16" else data)
-        del data
+        if check:
+            check_anchors(model, check)
+        graph, spec, doubtful = float_graph(
+            model, class_names, precision == "fp16", target, image_size
+        )
+        if target == "cpu" and precision == "fp32":  # Winograd's transforms would overflow int8.
+            rewrite_for_cpu(graph, spec)
+        backend = _on_cpu(graph, spec)
         reference = Reference(model, spec.class_names)
-        _check_sizes(run, reference, spec, traced.doubtful)
-        backend = HostBackend(spec, "export", run)
-        if check_images:
-            _check_detections(reference, Detector.from_backend(backend), check_images)
+        check_graph(backend.runner, reference.model, spec, doubtful)
+        if precision == "int8":
+            del backend
+            graph = int8.to_int8(graph, spec, calibration)
+            spec = dataclasses.replace(spec, precision="int8")
+            set_spec(graph, spec)
+            backend = _on_cpu(graph, spec)
+        if check:
+            _check_detections(reference, Detector.from_backend(backend), check)
 
-    graph.metadata_props.add(key=probe.METADATA_KEY, value=probe.make_probe(backend).to_json())
+    if target == "gpu":
+        graph.metadata_props.add(key=probe.METADATA_KEY, value=probe.make_probe(backend).to_json())
     keep_outputs(graph, OUTPUTS)
     data = graph.SerializeToString()
     onnx.checker.check_model(data)
@@ -85,39 +91,60 @@ def export_onnx(
     return spec
 
 
+def float_graph(
+    model: Any,
+    class_names: Sequence[str] | None,
+    half: bool,
+    target: Target,
+    image_size: Size | None,
+) -> tuple[onnx.ModelProto, ModelSpec, list[tuple[int, Size]]]:
+    """The unchecked graph, and the shapes that need checking."""
+    ours = from_torchvision(model, class_names)
+    camera = image_size and (int(image_size[0]), int(image_size[1]))
+    ours.spec = dataclasses.replace(ours.spec, target=target, image_size=camera)
+    spec = freeze(ours, "fp16" if half else "fp32").spec
+    graph, doubtful = trace(ours)
+    tidy(graph, spec)
+    return graph, spec, doubtful
+
+
+def rewrite_for_cpu(graph: onnx.ModelProto, spec: ModelSpec) -> None:
+    use_winograd(graph, made_up_inputs(spec, 1, spec.typical_input_size()))
+    stay_channels_last(graph)
+
+
+def _on_cpu(graph: onnx.ModelProto, spec: ModelSpec) -> HostBackend:
+    data = graph.SerializeToString()
+    data = widen(data, rounded=True) if spec.precision == "fp16" else data
+    return HostBackend(spec, "export", cpu_runner(data, signed_int8=spec.target == "gpu"))
+
+
+def _refuse_bad_options(precision: Precision, target: Target, calibration: list[ImageLike]) -> None:
+    for name, value, kind in (("precision", precision, Precision), ("target", target, Target)):
+        if value not in get_args(kind):
+            raise FrcnnError(f"{name} must be one of {', '.join(get_args(kind))}, got {value!r}.")
+    if (precision, target) == ("fp16", "cpu"):
+        raise FrcnnError("A CPU gains nothing from fp16: with --target cpu, use fp32 or int8.")
+    if precision == "int8" and len(calibration) < int8.MIN_IMAGES:
+        raise FrcnnError(
+            f"int8 needs --calibration with at least {int8.MIN_IMAGES} typical images "
+            f"(100 are better), and got {len(calibration)}."
+        )
+    if precision != "int8" and calibration:
+        raise FrcnnError("--calibration is only for --precision int8.")
+
+
 def _images(given: Images | None) -> list[ImageLike]:
-    if given is None:
-        return []
-    items = [given] if isinstance(given, str | os.PathLike) else list(given)
-    return [
-        image
-        for item in items
-        for image in (find_images(item) if isinstance(item, str | os.PathLike) else [item])
-    ]
-
-
-def _check_sizes(
-    run: Runner, reference: Reference, spec: ModelSpec, doubtful: list[tuple[int, Size]]
-) -> None:
-    usual = spec.typical_input_size()
-    try:
-        check_raw_outputs(run, reference.model, spec, 1, usual)
-    except Mismatch as error:
-        advice = " Try --precision fp32." if spec.precision != "fp32" else ""
-        raise FrcnnError(f"{error}, so nothing was written.{advice}") from error
-    # The narrowest upright size: cheap, and as far as can be from the one that was traced.
-    narrow = min(spec.input_sizes(), key=lambda size: (size[1] < 64, size[1], -size[0]))
-    for batch, size in dict.fromkeys([(2, narrow), *doubtful]):
-        try:
-            check_raw_outputs(run, reference.model, spec, batch, size)
-        except RuntimeError:
-            continue  # torchvision fails at this size too, so there is no answer to differ from.
-        except FrcnnError as error:
-            advice = "" if spec.image_size else f": {NEEDS_FIXED_SIZE}"
-            raise FrcnnError(
-                f"The export does not hold for every input shape, so nothing was written{advice}. "
-                f"({str(error).rstrip('.')}.)"
-            ) from error
+    images: list[ImageLike] = []
+    for item in [given] if isinstance(given, str | os.PathLike) else () if given is None else given:
+        if not isinstance(item, str | os.PathLike):
+            images.append(item)
+        elif Path(item).suffix.lower() == ".txt":
+            lines = filter(None, map(str.strip, read_text(item).splitlines()))
+            images += find_images([Path(item).parent / line for line in lines])
+        else:
+            images += find_images(item)
+    return images
 
 
 def _check_detections(reference: Reference, detector: Detector, images: list[ImageLike]) -> None:

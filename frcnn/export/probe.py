@@ -8,10 +8,9 @@ import io
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
-from frcnn.datasets.scenes import make_scene
+from frcnn.datasets.scenes import made_up_image
 from frcnn.runtime.backends.base import Backend
 from frcnn.runtime.boxes import Floats, box_iou
 from frcnn.runtime.errors import FrcnnError
@@ -50,12 +49,6 @@ class Probe:
     @classmethod
     def from_json(cls, text: str, source: object) -> "Probe":
         return load_record(cls, text, FORMAT, f"The probe in {source}")
-
-
-def made_up_image(seed: int, size: Size, channels: int) -> NDArray[np.uint8]:
-    """A textured (height, width, channels) image, with few ties among its scores."""
-    scene = make_scene(seed).image.resize(size[::-1])
-    return np.asarray(scene)[..., [i % 3 for i in range(channels)]]
 
 
 def make_probe(backend: Backend) -> Probe:

@@ -14,7 +14,8 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.rpn import concat_box_prediction_layers
 from torchvision.ops import batched_nms, clip_boxes_to_image
 
-from frcnn.export.probe import made_up_image
+from frcnn.datasets.scenes import made_up_image
+from frcnn.export.trace import NEEDS_FIXED_SIZE
 from frcnn.runtime.backends.host import Runner
 from frcnn.runtime.contract import Arrays, Status, layouts
 from frcnn.runtime.errors import FrcnnError
@@ -30,9 +31,40 @@ class Mismatch(FrcnnError):
     pass
 
 
+def check_graph(run: Runner, model: Any, spec: ModelSpec, doubtful: list[tuple[int, Size]]) -> None:
+    """Check the usual size, a batch of another, and each (batch, padded size) in `doubtful`."""
+    try:
+        check_raw_outputs(run, model, spec, 1, spec.typical_input_size())
+    except Mismatch as error:
+        advice = " Try --precision fp32." if spec.precision != "fp32" else ""
+        raise FrcnnError(f"{error}, so nothing was written.{advice}") from error
+    # A narrow upright size: cheap, and as far as can be from the one that was traced.
+    narrow = min(spec.input_sizes(), key=lambda size: (size[1] < 64, size[1], -size[0]))
+    for batch, size in dict.fromkeys([(2, narrow), *doubtful]):
+        if not _can_run(model, spec, size):
+            continue
+        try:
+            check_raw_outputs(run, model, spec, batch, size)
+        except FrcnnError as error:
+            advice = "" if spec.image_size else f": {NEEDS_FIXED_SIZE}"
+            raise FrcnnError(
+                f"The export does not hold for every input shape, so nothing was written{advice}. "
+                f"({str(error).rstrip('.')}.)"
+            ) from error
+
+
+def _can_run(model: Any, spec: ModelSpec, size: Size) -> bool:
+    """Where torchvision itself fails, there is no answer to differ from."""
+    try:
+        model.backbone(torch.zeros(1, spec.transform.channels, *size))
+    except RuntimeError:
+        return False
+    return True
+
+
 def check_raw_outputs(run: Runner, model: Any, spec: ModelSpec, batch: int, padded: Size) -> None:
     """Compare the last image of a made-up batch with what torchvision's `model` makes of it."""
-    inputs = _made_up_inputs(spec, batch, padded)
+    inputs = made_up_inputs(spec, batch, padded)
     ours = {name: torch.from_numpy(values[-1]) for name, values in run(inputs).items()}
     height, width = inputs["sizes"][-1].tolist()
     images = ImageList(torch.from_numpy(inputs["images"][-1:]), [(height, width)])
@@ -54,7 +86,7 @@ def check_raw_outputs(run: Runner, model: Any, spec: ModelSpec, batch: int, padd
         raise Mismatch(f"At {size_text(padded)}, the {spec.precision} export's {name} {problem}")
 
 
-def _made_up_inputs(spec: ModelSpec, batch: int, padded: Size) -> Arrays:
+def made_up_inputs(spec: ModelSpec, batch: int, padded: Size) -> Arrays:
     inputs = {name: np.zeros(*layout) for name, layout in layouts(spec, batch, padded).items()}
     gain, bias = gain_and_bias(spec.transform, 255)
     slack = min(spec.transform.size_divisible - 1, 3)
@@ -86,8 +118,10 @@ def _stages(
 
     pooled = heads.box_roi_pool(maps, [ours["proposals"]], [size])
     logits, deltas = heads.box_predictor(heads.box_head(pooled))
-    yield "class scores", ours["class_logits"], logits.flatten(1), tolerance
-    yield "box offsets", ours["box_deltas"].flatten(1), deltas.flatten(1), tolerance
+    real = ours["class_logits"].ne(0).any(1)  # A graph for the CPU skips padded proposals.
+    real |= (ours["candidate_scores"] >= 0).any(1)
+    yield "class scores", ours["class_logits"][real], logits.flatten(1)[real], tolerance
+    yield "box offsets", ours["box_deltas"].flatten(1)[real], deltas.flatten(1)[real], tolerance
 
     valid = (ours["candidate_scores"] >= 0).nonzero(as_tuple=True)
     boxes, scores = ours["candidate_boxes"][valid], ours["candidate_scores"][valid]

@@ -1,19 +1,25 @@
 """Makes the exporter's ONNX model into one that meets our contract, and says nothing else."""
 
-from collections.abc import Collection
+import json
 from typing import Any
 
 import onnx
 from onnx import helper
 
 from frcnn import __version__
-from frcnn.runtime.contract import layouts
+from frcnn.export.lowering import pooling_names
+from frcnn.runtime.contract import POOLING_KEY, layouts
 from frcnn.runtime.errors import FrcnnError
 from frcnn.runtime.spec import METADATA_KEY, ModelSpec
 
 _DATA_DEPENDENT = {"If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Compress", "Unique"}
 _IR_VERSION = 9  # Nothing here needs a later one, and older runtimes refuse them.
 _MAX_BYTES = 2**31 - 2**20
+
+
+def set_spec(model: onnx.ModelProto, spec: ModelSpec) -> None:
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    helper.set_model_props(model, metadata | {METADATA_KEY: spec.to_json()})
 
 
 def tidy(model: onnx.ModelProto, spec: ModelSpec) -> None:
@@ -26,7 +32,8 @@ def tidy(model: onnx.ModelProto, spec: ModelSpec) -> None:
     del graph.value_info[:]
     model.producer_name, model.producer_version = "frcnn", __version__
     model.ir_version = _IR_VERSION
-    helper.set_model_props(model, {METADATA_KEY: spec.to_json()})
+    model.metadata_props.add(key=POOLING_KEY, value=json.dumps(pooling_names(graph)))
+    set_spec(model, spec)
 
     sizes = spec.input_sizes()
     shapes = layouts(spec, 1, sizes[0])
@@ -48,18 +55,3 @@ def tidy(model: onnx.ModelProto, spec: ModelSpec) -> None:
         )
     if sum(len(tensor.raw_data) for tensor in graph.initializer) > _MAX_BYTES:
         raise FrcnnError("The model's weights pass 2 GB, the limit of one ONNX file.")
-
-
-def keep_outputs(model: onnx.ModelProto, names: Collection[str]) -> None:
-    """Drop every other output, and all that only those needed."""
-    graph = model.graph
-    needed = set(names)
-    for i in reversed(range(len(graph.node))):
-        if needed.isdisjoint(graph.node[i].output):
-            del graph.node[i]
-        else:
-            needed.update(graph.node[i].input)
-    for items, keep in ((graph.output, names), (graph.initializer, needed)):
-        for i in reversed(range(len(items))):
-            if items[i].name not in keep:
-                del items[i]

@@ -6,16 +6,14 @@ import logging
 import math
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import torch
-from onnxscript import opset18 as op
-from torch import Tensor, nn
 from torch.fx.experimental import _config as shape_config
 
+from frcnn.export.lowering import TRANSLATIONS, lower
 from frcnn.models.faster_rcnn import FasterRCNN, Outputs
 from frcnn.models.freeze import blank_inputs
 from frcnn.runtime.contract import INPUTS
@@ -27,35 +25,16 @@ NEEDS_FIXED_SIZE = "export it for one camera with --image-size HEIGHTxWIDTH"
 _MAX_BRANCHES = 8
 
 
-@dataclass(frozen=True)
-class Trace:
+class Trace(NamedTuple):
     """`doubtful` has a (batch, padded size) for each way in which the trace may not hold."""
 
     model: onnx.ModelProto
     doubtful: list[tuple[int, Size]]
 
 
-class GatheredRows(nn.Module):
-    """`WeightedRows` in standard operators.
-
-    It works in `parts`, since all the rows at once are 800 MB an image for ResNet-50.
-    """
-
-    def __init__(self, parts: int) -> None:
-        super().__init__()
-        self.parts = parts
-
-    def forward(self, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-        taps = rows.shape[1]
-        parts = zip(
-            rows.view(self.parts, -1, taps), weights.view(self.parts, -1, 1, taps), strict=True
-        )
-        return torch.cat([w @ nn.functional.embedding(r, table) for r, w in parts]).squeeze(1)
-
-
 def trace(model: FasterRCNN) -> Trace:
-    spec, pool = model.spec, model.roi_heads.pool
-    pool.weighted_rows = GatheredRows(pool.pooling.output_size[0])
+    spec = model.spec
+    lower(model)
     free = torch.export.Dim.DYNAMIC
     fixed = len(spec.input_sizes()) == 1
     shapes = ({0: free} if fixed else {0: free, 2: free, 3: free}, {0: free}, {0: free})
@@ -70,7 +49,7 @@ def trace(model: FasterRCNN) -> Trace:
                 input_names=INPUTS,
                 output_names=Outputs._fields,
                 opset_version=OPSET,
-                custom_translation_table=_TRANSLATIONS,
+                custom_translation_table=TRANSLATIONS,
                 dynamo=True,
                 verbose=False,
             )
@@ -121,18 +100,6 @@ def _where_assumptions_fail(program: Any, spec: ModelSpec) -> list[tuple[int, Si
                     f"The model's code branches on the input's size: {NEEDS_FIXED_SIZE}."
                 )
     return list(examples.values())
-
-
-def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
-    from onnxscript.function_libs.torch_lib.ops.core import aten_div_mode
-
-    # ONNX's integer division truncates already, and the stock translation goes through floats.
-    if rounding_mode == "trunc" and x.dtype.is_integer():
-        return op.Div(x, op.CastLike(y, x))
-    return aten_div_mode(x, y, rounding_mode)
-
-
-_TRANSLATIONS: dict[Any, Any] = {torch.ops.aten.div.Tensor_mode: _divide}
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Builds torchvision backbones: by name, or to fit a checkpoint's tensors."""
+"""Builds the torchvision backbone that fits a checkpoint's tensors."""
 
 import re
 from collections import OrderedDict
@@ -11,6 +11,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from frcnn.models.checkpoints import Weights
+from frcnn.models.demo import demo_body
 from frcnn.runtime.errors import FrcnnError
 
 _MOBILENETS = {13: mobilenet_v3_small, 17: mobilenet_v3_large, 19: mobilenet_v2}
@@ -32,7 +33,7 @@ def backbone_for(weights: Weights) -> tuple[nn.Module, int]:
     if not under(weights, "fpn."):
         # One map: a classifier's `features`, or a ResNet's children in a Sequential.
         numbered = {_with_resnet_name(name): tensor for name, tensor in weights.items()}
-        body = _body(numbered if "0.weight" in weights else weights)
+        body = body_for(numbered if "0.weight" in weights else weights)
         return nn.Sequential(*body.children()), 1
     fpn = under(weights, "fpn.")
     laterals = [
@@ -40,7 +41,7 @@ def backbone_for(weights: Weights) -> tuple[nn.Module, int]:
     ]
     p6 = fpn.get("extra_blocks.p6.weight")
     backbone = with_fpn(
-        _body(under(weights, "body.")),
+        body_for(under(weights, "body.")),
         [lateral.shape[1] for lateral in laterals],
         len(laterals[0]),
         extra_blocks=None if p6 is None else LastLevelP6P7(p6.shape[1], p6.shape[0]),
@@ -54,9 +55,9 @@ def with_fpn(body: nn.Module, channels: list[int], width: int, **options: Any) -
     stages: dict[int, str] = {}
     children = list(body.named_children())
     for name, child in children:
-        if name.startswith("layer"):
-            last = child[-1]  # type: ignore[index]
-            stages[getattr(last, "conv3", last.conv2).out_channels] = name
+        if name.startswith(("layer", "stride")):
+            last = [m for m in child.modules() if isinstance(m, nn.Conv2d)][-1]
+            stages[last.out_channels] = name
         elif getattr(child, "_is_cn", False) or name == children[-1][0]:
             # Where torchvision taps a MobileNet: each block that halves the map, and the last.
             stages[getattr(child, "out_channels", 0)] = name
@@ -72,15 +73,17 @@ def _with_resnet_name(name: str) -> str:
     return f"{_RESNET_PARTS[int(first)]}.{rest}" if first in set("01234567") else name
 
 
-def _body(weights: Weights) -> nn.Module:
+def body_for(weights: Weights) -> nn.Module:
     if "layer1.0.conv1.weight" in weights:
         return _resnet(weights)
+    if "stride4.0.weight" in weights:
+        return demo_body()
     build = _MOBILENETS.get(count_blocks(weights, ""))
     if build is None or "0.0.weight" not in weights:
         raise FrcnnError("Its backbone is neither a ResNet nor a MobileNet.")
     body: Any = build(norm_layer=FrozenBatchNorm2d).features
     body[0][0] = _first_convolution(body[0][0], weights["0.0.weight"].shape[1])
-    return body  # type: ignore[no-any-return]
+    return nn.Sequential(*body)
 
 
 def _resnet(weights: Weights) -> nn.Module:

@@ -10,8 +10,8 @@ import torch
 
 from frcnn.models.convert import from_torchvision
 from frcnn.models.faster_rcnn import FasterRCNN
-from frcnn.models.freeze import freeze
-from frcnn.runtime.backends import GPU_BATCH, parse_device
+from frcnn.models.freeze import freeze, use_greedy_nms
+from frcnn.runtime.backends.choose import GPU_BATCH, parse_device
 from frcnn.runtime.backends.host import HostBackend
 from frcnn.runtime.contract import INPUTS, OUTPUTS, Arrays
 from frcnn.runtime.cuda.backend import GpuBackend
@@ -39,6 +39,7 @@ def torch_detector(
     ours = freeze(from_torchvision(model, class_names), precision)
     batch = check_batch(max_batch or (1 if on_cpu else GPU_BATCH))
     if index is None or on_cpu:
+        use_greedy_nms(ours)
         return Detector.from_backend(HostBackend(ours.spec, "torch-cpu", _runner(ours), batch))
     backend = GpuBackend(ours.spec, index, batch, lambda *on: TorchNetwork(ours, *on))
     return Detector.from_backend(backend)

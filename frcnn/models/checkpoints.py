@@ -133,10 +133,11 @@ def _choose(path: Path, dicts: list[tuple[str, dict[Any, Any]]], key: str | None
     if len(candidates) > 1:
         others = ", ".join(name for name in candidates if name != key)
         log.info("Taking the weights under '%s'. --weights-key can choose: %s.", key, others)
-    return _boxes_only(candidates[key])
+    return boxes_only(candidates[key])
 
 
-def _boxes_only(weights: Weights) -> Weights:
+def boxes_only(weights: Weights) -> Weights:
+    """The tensors of the box detector, in float32, under today's names."""
     extra = ("roi_heads.mask_", "roi_heads.keypoint_")
     if any(name.startswith(extra) for name in weights):
         log.info("Taking the boxes only: the mask or keypoint head is left out.")

@@ -17,14 +17,12 @@ from frcnn.datasets.scenes import CLASS_NAMES
 WEIGHTS = Path(__file__).with_name("demo.safetensors")
 
 
-def untrained_demo() -> FasterRCNN:
-    """The demo's layers and settings, with random weights."""
-
+def demo_body() -> nn.Module:
     def stage(inputs: int, outputs: int) -> nn.Module:
         halve = Conv2dNormActivation(inputs, outputs, stride=2)
         return nn.Sequential(halve, BasicBlock(outputs, outputs))
 
-    body = nn.Sequential(
+    return nn.Sequential(
         OrderedDict(
             stem=Conv2dNormActivation(3, 16, stride=2),
             stride4=Conv2dNormActivation(16, 32, stride=2),
@@ -33,9 +31,13 @@ def untrained_demo() -> FasterRCNN:
             stride32=stage(64, 80),
         )
     )
+
+
+def untrained_demo() -> FasterRCNN:
+    """The demo's layers and settings, with random weights."""
     maps = {"stride8": "0", "stride16": "1", "stride32": "2"}
     return FasterRCNN(
-        BackboneWithFPN(body, maps, [48, 64, 80], out_channels=48),
+        BackboneWithFPN(demo_body(), maps, [48, 64, 80], out_channels=48),
         min_size=256,
         max_size=448,
         rpn_anchor_generator=AnchorGenerator(((28,), (48,), (80,), (128,)), (0.5, 1.0, 2.0)),

@@ -62,7 +62,7 @@ class FasterRCNN(nn.Module):
         valid = (rpn_scores > INVALID) & (suppressed == 0)
         proposals = self.rpn.select(rpn_boxes, rpn_scores, valid, self.spec.proposals.top_n)
 
-        logits, deltas = self.roi_heads(features, grids, proposals.boxes)
+        logits, deltas = self.roi_heads(features, grids, proposals)
         boxes, scores = self.roi_heads.candidates(logits, deltas, proposals, sizes)
         found = self.roi_heads.select(boxes, scores)
 

@@ -13,7 +13,7 @@ from torchvision.models.detection.faster_rcnn import TwoMLPHead
 from torchvision.ops import FrozenBatchNorm2d
 
 from frcnn.models.faster_rcnn import FasterRCNN
-from frcnn.models.nms import FixedRoundsNms
+from frcnn.models.nms import FixedRoundsNms, GreedyNms
 from frcnn.runtime.contract import INPUTS, layouts
 from frcnn.runtime.spec import ModelSpec, Precision, Size
 
@@ -41,6 +41,13 @@ def freeze(model: FasterRCNN, precision: Precision) -> FasterRCNN:
                 module.dtype = torch.float16
     model.spec = dataclasses.replace(model.spec, precision=precision)
     return model
+
+
+def use_greedy_nms(model: FasterRCNN) -> None:
+    """For a CPU, and for training: wherever fixed shapes are not worth their cost."""
+    spec = model.spec
+    model.rpn.nms = GreedyNms(spec.proposals.nms_threshold)
+    model.roi_heads.nms = GreedyNms(spec.detections.nms_threshold, len(spec.class_names))
 
 
 def blank_inputs(spec: ModelSpec, batch: int, padded: Size) -> tuple[Tensor, ...]:

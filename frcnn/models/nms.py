@@ -7,6 +7,7 @@ first n boxes, those n are greedy NMS's answer, whatever the later ones still do
 
 import torch
 from torch import Tensor, nn
+from torchvision.ops import nms
 
 from frcnn.models.boxes import box_iou
 from frcnn.runtime.contract import INVALID
@@ -36,6 +37,38 @@ class FixedRoundsNms(nn.Module):
         for _ in range(self.rounds):
             before, keep = keep, (start - keep @ suppresses).relu()
         return keep.squeeze(-2) > 0, ~(keep == before).squeeze(-2)
+
+
+@torch.library.custom_op("frcnn::greedy_keep", mutates_args=())
+def greedy_keep(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
+    """Greedy NMS on B lists of sorted boxes (B, K, 4), for each (B, G, K) `valid` subset."""
+    keep = torch.zeros_like(valid)
+    for i, group in valid.any(-1).nonzero().tolist():
+        index = valid[i, group].nonzero()[:, 0]
+        keep[i, group, index[nms(boxes[i, index], -index.float(), threshold)]] = True
+    return keep
+
+
+greedy_keep.register_fake(lambda boxes, valid, threshold: torch.empty_like(valid))
+
+
+class GreedyNms(nn.Module):
+    """`FixedRoundsNms`'s answer from a sequential kernel, which a CPU runs many times faster."""
+
+    def __init__(self, threshold: float, classes: int = 1) -> None:
+        super().__init__()
+        self.threshold = threshold
+        self.classes = classes
+
+    def forward(
+        self, boxes: Tensor, valid: Tensor, labels: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        subsets = valid.flatten(0, -2).unsqueeze(1)
+        if labels is not None:
+            each = torch.arange(1, self.classes + 1, device=labels.device).to(labels.dtype)
+            subsets = subsets & (labels.flatten(0, -2).unsqueeze(1) == each[:, None])
+        keep = greedy_keep(boxes.flatten(0, -3), subsets, self.threshold)
+        return (keep.int().sum(1) > 0).view(valid.shape), torch.zeros_like(valid)
 
 
 def best_kept(

@@ -1,5 +1,6 @@
 """Rebuilds a torchvision Faster R-CNN from a checkpoint: the layers from its tensors' shapes."""
 
+import dataclasses
 import logging
 import math
 import shlex
@@ -41,7 +42,7 @@ def rebuild(path: Path, checkpoint: Checkpoint, settings: Settings) -> FasterRCN
     needed += [] if settings.resize is False else ["min_size"]
     if missing := [name for name in needed if name not in settings.given()]:
         raise FrcnnError(_missing_settings(path, checkpoint, levels, settings, missing))
-    apply_settings(model, settings, levels)
+    apply_settings(model, dataclasses.replace(settings, drop_levels=None), levels)
     variances = [v.min() for name, v in weights.items() if name.endswith("running_var")]
     if settings.norm_eps is None and variances and min(variances) < 1e-4 and _like_v1(weights):
         log.info("If this was fine-tuned from torchvision's COCO_V1 weights, add --norm-eps 0.")

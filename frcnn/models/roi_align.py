@@ -50,19 +50,24 @@ class RoIAlign(nn.Module):
         areas = pooling.level_areas()
         # Maps that share a stride leave some that no RoI reaches.
         self.maps = pooling.maps[: len(areas) + 1]
-        self.register_buffer("areas", torch.tensor([0.0, *areas]), persistent=False)
+        self.register_buffer("areas", torch.tensor([*areas, math.inf]), persistent=False)
         self.register_buffer("scales", torch.tensor(pooling.scales), persistent=False)
         self.weighted_rows: nn.Module = WeightedRows()
 
     def levels(self, boxes: Tensor) -> Tensor:
-        """The place in `pooling.maps` of the map that each of the (N, R, 4) boxes pools from."""
+        """The place in `pooling.maps` of the map that each box pools from."""
         reached = box_area(boxes).unsqueeze(-1) >= self.areas
-        return reached.int().sum(-1) - 1
+        return reached.int().sum(-1)
 
-    def forward(self, features: Sequence[Tensor], grids: Tensor, boxes: Tensor) -> Tensor:
-        """Pool (N, R, 4) `boxes` to (N·R, height, width, F). `grids` (L, 2) are the maps' sizes."""
-        table = torch.cat([features[i].flatten(2).transpose(1, 2) for i in self.maps], 1)
-        grids = torch.stack([grids[i] for i in self.maps])
+    def forward(
+        self, features: Sequence[Tensor], grids: Tensor, boxes: Tensor, image: Tensor
+    ) -> Tensor:
+        """Pool V `boxes`, each from its `image` of the batch, to (V, height, width, F).
+
+        `grids` (L, 2) holds the maps' sizes.
+        """
+        table = torch.cat([features[i].permute(0, 2, 3, 1).flatten(1, 2) for i in self.maps], 1)
+        grids = torch.cat([grids[i : i + 1] for i in self.maps])
         cells = grids[:, 0] * grids[:, 1]
 
         level = self.levels(boxes)
@@ -70,7 +75,6 @@ class RoIAlign(nn.Module):
         has_map = (level < len(self.maps)).unsqueeze(-1)
         level = level.clamp(max=len(self.maps) - 1)
         earlier = torch.arange(len(self.maps), device=boxes.device) < level.unsqueeze(-1)
-        image = torch.arange(boxes.shape[0], device=boxes.device)[:, None]
         first_row = ((earlier.int() * cells).sum(-1) + image * cells.sum()).int()
 
         height, width = nn.functional.embedding(level, grids).split(1, -1)
@@ -79,11 +83,11 @@ class RoIAlign(nn.Module):
         bins_y, bins_x = self.pooling.output_size
         y, weight_y = self._taps(y1, y2, height, bins_y, has_map)
         x, weight_x = self._taps(x1, x2, width, bins_x, has_map)
-        y = y * width.unsqueeze(-1) + first_row[..., None, None]
+        y = y * width.unsqueeze(-1) + first_row[:, None, None]
 
         taps = y.shape[-1] ** 2
-        rows = y[:, :, :, None, :, None] + x[:, :, None, :, None, :]
-        weights = weight_y[:, :, :, None, :, None] * weight_x[:, :, None, :, None, :]
+        rows = y[:, :, None, :, None] + x[:, None, :, None, :]
+        weights = weight_y[:, :, None, :, None] * weight_x[:, None, :, None, :]
         pooled: Tensor = self.weighted_rows(
             table.flatten(0, 1), rows.view(-1, taps), weights.to(table.dtype).view(-1, taps)
         )
@@ -92,7 +96,7 @@ class RoIAlign(nn.Module):
     def _taps(
         self, start: Tensor, end: Tensor, size: Tensor, bins: int, has_map: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Along one axis, the (N, R, bins, 2S) cells that each bin reads, and their weights."""
+        """Along one axis, the (V, bins, 2S) cells that each bin reads, and their weights."""
         samples = self.pooling.sampling_ratio
         steps = (torch.arange(bins * samples, device=start.device).float() + 0.5) / samples
         at = start + steps * ((end - start).clamp(min=1) / bins)
@@ -104,4 +108,4 @@ class RoIAlign(nn.Module):
         cells = torch.stack([low, torch.minimum(low + 1, size - 1)], -1)
         cells = torch.where(cells >= 0, cells, 0.0).int()
         weights = torch.stack([(1 - (at - low)) * share, (at - low) * share], -1)
-        return cells.view(*at.shape[:2], bins, -1), weights.view(*at.shape[:2], bins, -1)
+        return cells.view(-1, bins, 2 * samples), weights.view(-1, bins, 2 * samples)

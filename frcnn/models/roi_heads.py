@@ -29,6 +29,13 @@ class Found(NamedTuple):
     unsettled: Tensor
 
 
+def flat_boxes(proposals: Proposals) -> tuple[Tensor, Tensor]:
+    """All N·R boxes, and the image that each is in."""
+    batch, count = proposals.valid.shape
+    image = torch.arange(batch, device=proposals.valid.device)[:, None].expand(batch, count)
+    return proposals.boxes.flatten(0, 1), image.flatten()
+
+
 class RoIHeads(nn.Module):
     def __init__(
         self,
@@ -49,15 +56,22 @@ class RoIHeads(nn.Module):
         """Whether `box_head` takes (RoIs, height, width, F), as the pool gives them."""
 
     def forward(
-        self, features: Sequence[Tensor], grids: Tensor, boxes: Tensor
+        self, features: Sequence[Tensor], grids: Tensor, proposals: Proposals
     ) -> tuple[Tensor, Tensor]:
-        """Float32 class logits (N, R, C + 1) and deltas (N, R, C + 1, 4) for (N, R, 4) boxes."""
-        pooled = self.pool(features, grids, boxes)
+        """Class logits (N, R, C + 1) and deltas (N, R, C + 1, 4)."""
+        shape = proposals.valid.shape
+        logits, deltas = self.classify(features, grids, *flat_boxes(proposals))
+        return logits.unflatten(0, shape), deltas.unflatten(0, shape)
+
+    def classify(
+        self, features: Sequence[Tensor], grids: Tensor, boxes: Tensor, image: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Float32 logits (V, C + 1) and deltas (V, C + 1, 4) for V boxes and their images."""
+        pooled = self.pool(features, grids, boxes, image)
         if not self.channels_last:
             pooled = pooled.permute(0, 3, 1, 2).contiguous()
         logits, deltas = self.box_predictor(self.box_head(pooled))
-        shape = (*boxes.shape[:2], logits.shape[-1])
-        return logits.float().view(shape), deltas.float().view(*shape, 4)
+        return logits.float().flatten(1), deltas.float().reshape(-1, logits.shape[1], 4)
 
     def candidates(
         self, logits: Tensor, deltas: Tensor, proposals: Proposals, sizes: Tensor

@@ -31,6 +31,9 @@ class Settings:
     image_mean: tuple[float, ...] | None = None
     image_std: tuple[float, ...] | None = None
     norm_eps: float | None = None
+    drop_levels: int | None = None
+    canonical_scale: float | None = None
+    sampling_ratio: int | None = None
     level_proposals: int | None = None
     proposals: int | None = None
     rpn_score_threshold: float | None = None
@@ -96,6 +99,8 @@ _PLACES = {
     "max_size": ("transform", "max_size"),
     "image_mean": ("transform", "image_mean"),
     "image_std": ("transform", "image_std"),
+    "canonical_scale": ("roi_heads.box_roi_pool", "canonical_scale"),
+    "sampling_ratio": ("roi_heads.box_roi_pool", "sampling_ratio"),
     "rpn_score_threshold": ("rpn", "score_thresh"),
     "rpn_nms_threshold": ("rpn", "nms_thresh"),
     "score_threshold": ("roi_heads", "score_thresh"),
@@ -109,7 +114,7 @@ def read_settings(model: Any) -> Settings:
     resize = type(model.transform) is not UnresizedTransform
     plain: dict[str, Any] = {}
     for name, (part, attribute) in _PLACES.items():
-        value = getattr(getattr(model, part), attribute)
+        value = getattr(model.get_submodule(part), attribute)
         plain[name] = tuple(map(float, value)) if name.startswith("image_") else value
     return Settings(
         anchor_sizes=tuple(tuple(map(float, group)) for group in anchors.sizes),
@@ -127,7 +132,7 @@ def apply_settings(model: Any, settings: Settings, levels: int | None = None) ->
     """Change a torchvision model in place. `levels` is its number of feature maps."""
     for name, value in settings.given().items():
         if name in _PLACES:
-            setattr(getattr(model, _PLACES[name][0]), _PLACES[name][1], value)
+            setattr(model.get_submodule(_PLACES[name][0]), _PLACES[name][1], value)
     if settings.resize is not None:
         model.transform.__class__ = (
             GeneralizedRCNNTransform if settings.resize else UnresizedTransform
@@ -154,6 +159,27 @@ def apply_settings(model: Any, settings: Settings, levels: int | None = None) ->
                 "maps."
             )
         model.rpn.anchor_generator = AnchorGenerator(sizes, ratios)
+    if settings.drop_levels:
+        _drop_finest(model, settings.drop_levels)
+
+
+class _WithoutFinest(nn.Module):
+    def __init__(self, backbone: nn.Module, count: int) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.count = count
+
+    def forward(self, images: Any) -> Any:
+        return dict(list(self.backbone(images).items())[self.count :])
+
+
+def _drop_finest(model: Any, count: int) -> None:
+    anchors = model.rpn.anchor_generator
+    if count >= len(anchors.sizes):
+        raise FrcnnError(f"Cannot drop {count} of the model's {len(anchors.sizes)} feature maps.")
+    model.backbone = _WithoutFinest(model.backbone, count)
+    for name in ("sizes", "aspect_ratios", "cell_anchors"):
+        setattr(anchors, name, getattr(anchors, name)[count:])
 
 
 def deal_sizes(sizes: Groups, levels: int, *, one_a_map: bool) -> Groups:

@@ -53,7 +53,9 @@ def load_source(
     elif Path(source).is_file() and not source.endswith(".py"):
         checkpoint = read_checkpoint(Path(source), weights_key)
         model, names = rebuild(Path(source), checkpoint, settings), checkpoint.class_names
-        log.info("Settings: %s", read_settings(model).as_options())
+        used = read_settings(model) | Settings(drop_levels=settings.drop_levels)
+        log.info("Settings: %s", used.as_options())
+        settings = Settings(drop_levels=settings.drop_levels)
     elif function:
         model = _call(*function.groups())
     else:

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
-from frcnn.runtime.backends import open_backend
 from frcnn.runtime.backends.base import Backend, Stages, timed, usable_cores
+from frcnn.runtime.backends.choose import open_backend
 from frcnn.runtime.boxes import rescale
 from frcnn.runtime.contract import Arrays
 from frcnn.runtime.detections import Detections
@@ -18,7 +18,7 @@ from frcnn.runtime.files import StrPath
 from frcnn.runtime.images import ENCODED, ImageLike, load_frame
 from frcnn.runtime.model_files import EngineFile, OnnxFile, read_model
 from frcnn.runtime.pipeline import Steps, run_in_order
-from frcnn.runtime.spec import ModelSpec, Size, size_text
+from frcnn.runtime.spec import ModelSpec, Size
 
 
 class _Prepared(NamedTuple):
@@ -165,16 +165,9 @@ class Detector:
     def _prepare(
         self, image: ImageLike, bgr: bool, stages: Stages | None
     ) -> tuple[Size, _Prepared]:
-        transform, camera = self.spec.transform, self.spec.image_size
         with timed(stages, "decode"):
-            frame = load_frame(image, transform.channels, bgr=bgr)
-        padded = transform.input_size(frame.size)
-        if camera and padded != transform.input_size(camera):
-            raise FrcnnError(
-                f"The model is fixed to {size_text(camera)} images (height x width), padded to "
-                f"{size_text(transform.input_size(camera))}, and this {size_text(frame.size)} one "
-                f"needs {size_text(padded)}: export and build without --image-size."
-            )
+            frame = load_frame(image, self.spec.transform.channels, bgr=bgr)
+        padded = self.spec.input_size(frame.size)
         with timed(stages, "preprocess"):
             return padded, _Prepared(frame.size, self.backend.prepare(frame))
 

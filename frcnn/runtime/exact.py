@@ -39,12 +39,21 @@ def read_image(
         advice = "check its weights" if spec.precision == "fp32" else "export it in fp32"
         raise FrcnnError(f"The {spec.precision} network overflowed on this image: {advice}.")
     if status & Status.DETECTIONS_UNSETTLED.value:
-        boxes = outputs["candidate_boxes"][i].transpose(1, 0, 2)
-        scores = outputs["candidate_scores"][i].T
-        scores = np.where(scores > spec.detections.score_threshold, scores, np.float32(INVALID))
-        kept = greedy_nms(boxes, scores, spec.detections.nms_threshold, spec.detections.top_n)
-        classes, rows = np.divmod(kept, scores.shape[1])
-        return boxes[classes, rows], scores[classes, rows], classes + 1
+        return select_detections(
+            outputs["candidate_boxes"][i], outputs["candidate_scores"][i], spec
+        )
     count = int(outputs["count"][i, 0])
     labels = outputs["labels"][i, :count].astype(np.int64)
     return outputs["boxes"][i, :count], outputs["scores"][i, :count], labels
+
+
+def select_detections(
+    boxes: Floats, scores: Floats, spec: ModelSpec
+) -> tuple[Floats, Floats, NDArray[np.int64]]:
+    """The final threshold and NMS, on (proposals, classes) candidates."""
+    settings = spec.detections
+    boxes = boxes.transpose(1, 0, 2)
+    scores = np.where(scores > settings.score_threshold, scores, np.float32(INVALID)).T
+    kept = greedy_nms(boxes, scores, settings.nms_threshold, settings.top_n)
+    classes, rows = np.divmod(kept, scores.shape[1])
+    return boxes[classes, rows], scores[classes, rows], classes + 1

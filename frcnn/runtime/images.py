@@ -72,11 +72,12 @@ def load_frame(image: ImageLike, channels: int = 3, *, bgr: bool = False) -> Fra
     )
 
 
-def upright_size(path: os.PathLike[str]) -> Size:
-    """The size that `load_frame` would give, from the file's header."""
+def read_header(path: os.PathLike[str]) -> tuple[Size, bool]:
+    """The size that `load_frame` would give, and whether EXIF turns the image on its side."""
     with _opened(path) as image:
+        # Pillow turns a TIFF itself.
         turned = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)
-        return (image.width, image.height) if turned else (image.height, image.width)
+        return (image.size if turned else image.size[::-1]), turned
 
 
 def _from_array(pixels: NDArray[Any] | DeviceArray, channels: int, *, bgr: bool) -> Frame:

@@ -31,12 +31,16 @@ def find_images(
         if not path.is_dir():
             found.append(path)
             continue
-        seen = set() if skip is None else {Path(skip).resolve()}
-        inside = [file for file in _walk(path, seen) if file.suffix.lower() in suffixes]
+        inside = [file for file in walk(path, skip) if file.suffix.lower() in suffixes]
         if not inside:
             raise FrcnnError(f"There are no images in {path}.")
         found += inside
     return found
+
+
+def walk(folder: Path, skip: StrPath | None = None) -> Iterator[Path]:
+    """The files under `folder` that are not hidden, in a stable order."""
+    return _walk(folder, set() if skip is None else {Path(skip).resolve()})
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import onnx
+from google.protobuf.message import DecodeError
+
 from frcnn.runtime.contract import INPUTS, OUTPUTS
 from frcnn.runtime.errors import FrcnnError
 from frcnn.runtime.files import StrPath, read_bytes, read_text
@@ -75,8 +78,6 @@ def read_model(path: StrPath) -> OnnxFile | EngineFile:
 
 
 def read_onnx(path: StrPath) -> OnnxFile:
-    import onnx
-    from google.protobuf.message import DecodeError
 
     if not _starts_like_onnx(read_bytes(path, 1)):
         raise FrcnnError(

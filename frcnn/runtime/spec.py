@@ -150,6 +150,17 @@ class ModelSpec:
         if self.image_size and min(self.image_size) < 1:
             raise FrcnnError(f"The image size must be positive, got {size_text(self.image_size)}.")
 
+    def input_size(self, original: Size) -> Size:
+        """The padded size for an image, which must be the camera's if there is one."""
+        padded, camera = self.transform.input_size(original), self.image_size
+        if camera and padded != (fixed := self.transform.input_size(camera)):
+            raise FrcnnError(
+                f"The model is fixed to {size_text(camera)} images (height x width), padded to "
+                f"{size_text(fixed)}, and this {size_text(original)} one needs "
+                f"{size_text(padded)}: export and build without --image-size."
+            )
+        return padded
+
     def input_sizes(self) -> list[Size]:
         """Every padded size that the graph must accept."""
         if self.image_size:

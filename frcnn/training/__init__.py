@@ -1,1 +1,7 @@
-"""Training."""
+"""Trains the same model that is exported."""
+
+from frcnn.training.loop import Recipe, train
+from frcnn.training.losses import Losses, Target
+from frcnn.training.start import start_model
+
+__all__ = ["Losses", "Recipe", "Target", "start_model", "train"]

@@ -17,6 +17,22 @@ from frcnn.runtime.spec import ModelSpec, Size
 Runner = Callable[[Arrays], Arrays]
 
 
+def host_inputs(
+    spec: ModelSpec,
+    batch: Sequence[tuple[Floats, Size]],
+    suppressed: NDArray[np.int32] | None = None,
+) -> Arrays:
+    """The graph's inputs, from pre-processed images and their sizes before padding."""
+    if suppressed is None:
+        suppressed = np.zeros((len(batch), spec.levels, spec.level_top_n), np.int32)
+    images, sizes = zip(*batch, strict=True)
+    return {
+        "images": np.stack(images) if len(images) > 1 else images[0][None],
+        "sizes": np.array(sizes, np.int32),
+        "suppressed": suppressed,
+    }
+
+
 class HostBackend:
     device = "cpu"
     lanes = 1
@@ -25,7 +41,7 @@ class HostBackend:
         self.spec = spec
         self.name = name
         self.max_batch = max_batch
-        self._runner: Runner | None = runner
+        self.runner = runner
         # One run already uses every core: a second would only double the memory.
         self._running = threading.Lock()
 
@@ -38,19 +54,14 @@ class HostBackend:
         suppressed: NDArray[np.int32] | None,
         stages: Stages | None,
     ) -> Arrays:
-        if suppressed is None:
-            suppressed = np.zeros((len(batch), self.spec.levels, self.spec.level_top_n), np.int32)
-        images, sizes = zip(*batch, strict=True)
-        inputs = {
-            "images": np.stack(images) if len(images) > 1 else images[0][None],
-            "sizes": np.array(sizes, np.int32),
-            "suppressed": suppressed,
-        }
+        inputs = host_inputs(self.spec, batch, suppressed)
         with self._running, timed(stages, "network"):
-            if self._runner is None:
-                raise FrcnnError("The detector is closed.")
-            return self._runner(inputs)
+            return self.runner(inputs)
 
     def close(self) -> None:
         with self._running:
-            self._runner = None
+            self.runner = _closed
+
+
+def _closed(inputs: Arrays) -> Arrays:
+    raise FrcnnError("The detector is closed.")

@@ -1,0 +1,79 @@
+"""`frcnn anchors`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from frcnn.cli import options
+from frcnn.runtime.errors import FrcnnError, require
+from frcnn.runtime.files import atomic_path, check_output
+
+
+@click.command("anchors")
+@options.dataset
+@click.option("--model", metavar="SOURCE", help="Whose anchors.  [default: those of frcnn train]")
+@click.option("--draw", type=options.PATH, metavar="FILE", help="Draw the anchors on an image.")
+@click.option(
+    "--image", metavar="NAME", help="Which image to draw.  [default: the first with a box]"
+)
+@click.option("--at", type=(float, float), metavar="X Y", help="Where.  [default: its first box]")
+@options.as_json
+@options.source
+def command(
+    dataset: Path,
+    split: str | None,
+    images: Path | None,
+    model: str | None,
+    draw: Path | None,
+    image: str | None,
+    at: tuple[float, float] | None,
+    as_json: bool,
+    **source_options: Any,
+) -> None:
+    """Show how well anchors cover the labelled boxes, and suggest better ones."""
+    require("torchvision", "train")
+    from frcnn.datasets import load_dataset
+    from frcnn.models.settings import stock_settings
+    from frcnn.training import coverage
+
+    data = load_dataset(dataset, split, images)
+    if draw:
+        check_output(draw, [sample.path for sample in data.samples])
+        if draw.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+            raise FrcnnError(f"The picture's name must end in .png or .jpg, got {draw}.")
+    if model:
+        layout = coverage.layout_of(options.open_source(model, source_options).model)
+    else:
+        settings = stock_settings(source_options["arch"]) | options.settings_from(source_options)
+        layout = coverage.default_layout(settings)
+    now = coverage.coverage(data, layout)
+    suggestion = coverage.suggest(data, layout)
+    then = coverage.coverage(data, layout.with_anchors(suggestion))
+    if as_json:
+        click.echo(
+            json.dumps({**now, "suggested": {"options": suggestion.as_options(), **then}}, indent=2)
+        )
+    else:
+        _print(now, then)
+        click.echo(f"Suggested: {suggestion.as_options()}")
+    if draw:
+        wanted = (s for s in data.samples if image in (s.path.name, s.path.stem, str(s.path)))
+        sample = next(wanted if image else (s for s in data.samples if len(s.boxes)), None)
+        if sample is None:
+            raise FrcnnError(f"The dataset has no image named {image}.")
+        with atomic_path(draw) as scratch:
+            coverage.draw_anchors(sample, layout, at).save(scratch)
+
+
+def _print(now: dict[str, Any], then: dict[str, Any]) -> None:
+    groups = [("all", now, then)]
+    for kind, unit in (("by_size", " px"), ("by_class", "")):
+        groups += [(f"  {name}{unit}", now[kind][name], then[kind][name]) for name in now[kind]]
+    rows = [["", "boxes", "covered", "mean IoU", "if suggested", "mean IoU"]]
+    for name, *pair in groups:
+        cells = [text for x in pair for text in (f"{x['covered']:.1%}", f"{x['mean_iou']:.2f}")]
+        rows.append([name, str(pair[0]["boxes"]), *cells])
+    options.table(rows)
+    click.echo("Covered means an IoU of 0.5 with some anchor. Sizes are at the model's input.")

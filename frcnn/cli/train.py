@@ -1,0 +1,86 @@
+"""`frcnn train`."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from frcnn.cli import options
+from frcnn.runtime.errors import require
+from frcnn.runtime.files import check_output
+
+
+@click.command("train")
+@options.dataset
+@options.output("The checkpoint to write, ending in .safetensors.")
+@click.option(
+    "--val", metavar="SPLIT|DATASET", help="What to validate on.  [default: see the manual]"
+)
+@click.option(
+    "--backbone",
+    type=click.Choice(["resnet18", "resnet34", "resnet50", "resnet101", "mobilenet_v3_large"]),
+    help="Pretrained on ImageNet.  [default: resnet18]",
+)
+@click.option("--backbone-weights", metavar="FILE|REPOSITORY", help="Other weights for it.")
+@click.option("--init", metavar="SOURCE", help="Start from this model, with a new predictor.")
+@click.option("--epochs", type=options.COUNT, help="[default: 12]")
+@click.option("--batch-size", type=options.COUNT, help="For each process.  [default: 2]")
+@click.option("--learning-rate", type=options.POSITIVE, help="AdamW's peak.  [default: 0.0003]")
+@click.option("--flip/--no-flip", default=True, help="Mirror half of the images.")
+@click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
+@click.option("--resume", is_flag=True, help="Carry on from where this command stopped.")
+@options.device
+@options.source
+def command(
+    dataset: Path,
+    split: str | None,
+    images: Path | None,
+    output: Path,
+    val: str | None,
+    backbone: str | None,
+    backbone_weights: str | None,
+    init: str | None,
+    resume: bool,
+    device: str,
+    **settings: Any,
+) -> None:
+    """Train a model on a VOC folder or a COCO JSON file. It runs under torchrun too."""
+    if init and (backbone or backbone_weights):
+        raise click.UsageError("--init brings its own backbone.")
+    check_output(output, [init or dataset])
+    for module in ("torchvision", "matplotlib"):
+        require(module, "train")
+    from frcnn.models.settings import stock_settings
+    from frcnn.training import Recipe, start_model, train
+    from frcnn.training.start import choose_splits
+
+    leads = os.environ.get("RANK", "0") == "0"
+    if not leads:
+        logging.getLogger("frcnn").setLevel(logging.ERROR)
+    given = {k: settings.pop(k) for k in ("epochs", "batch_size", "learning_rate", "flip", "seed")}
+    recipe = Recipe(**{name: value for name, value in given.items() if value is not None})
+    training, validation = choose_splits(dataset, split, val, images, recipe.seed)
+    names = options.class_names(settings["classes"])
+    extra = [
+        n for n in (validation.class_names if validation else ()) if n not in training.class_names
+    ]
+    training = training.for_classes(names or [*training.class_names, *extra])
+    model = start_model(
+        training.class_names,
+        backbone=backbone or "resnet18",
+        backbone_weights=backbone_weights,
+        settings=stock_settings(settings["arch"]) | options.settings_from(settings),
+        init=init and options.open_source(init, settings | {"classes": None}).model,
+        seed=recipe.seed,
+    )
+    if leads:
+        click.echo(
+            f"Training on {len(training)} images of {', '.join(training.class_names)}.", err=True
+        )
+    train(
+        model, training, output, validation=validation, recipe=recipe, device=device, resume=resume
+    )
+    if leads:
+        click.echo(f"Wrote {output}, and its curves in {output.with_suffix('.png')}.", err=True)

@@ -1,0 +1,95 @@
+"""`frcnn tune`."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from frcnn.cli import options
+from frcnn.runtime.files import check_output
+
+if TYPE_CHECKING:
+    from frcnn.export.tune import Tuning
+
+
+@click.command("tune")
+@click.argument("source")
+@options.dataset
+@options.output("The ONNX file to write.")
+@click.option(
+    "--max-ap-drop", type=click.FloatRange(0, 100), default=1, show_default=True, help="In points."
+)
+@click.option("--target", type=click.Choice(["gpu", "cpu"]), help="[default: gpu if there is one]")
+@options.plot
+@options.source
+def command(
+    source: str,
+    dataset: Path,
+    split: str | None,
+    images: Path | None,
+    output: Path,
+    max_ap_drop: float,
+    target: Any,
+    plot: Path | None,
+    **source_options: Any,
+) -> None:
+    """Export the fastest variant, on this machine, that loses no more than some AP.
+
+    The chart of AP against latency goes beside the output, unless --plot names another file.
+    """
+    from frcnn.datasets import load_dataset
+    from frcnn.evaluation.plots import check_plot
+    from frcnn.runtime.cuda.driver import gpu_names
+
+    check_output(output, [source, source.rpartition(":")[0], dataset])
+    check_plot(plot := plot or output.with_suffix(".png"))
+    data = load_dataset(dataset, split, images)
+    loaded = options.open_source(source, source_options)
+    from frcnn.export.tune import tune
+    from frcnn.models.settings import Settings
+
+    target = target or ("gpu" if gpu_names() else "cpu")
+    result = tune(
+        loaded.model, data, output, loaded.class_names, max_ap_drop=max_ap_drop, target=target
+    )
+    before, after = result.baseline, result.choice
+    click.echo(
+        f"Wrote {output}: {after.ms:.1f} ms against {before.ms:.1f} ({before.ms / after.ms:.1f}x). "
+        f"On {len(after.found)} images that the search did not use, AP is {after.ap:.1f} against "
+        f"{before.ap:.1f}, give or take {result.error:.1f}."
+    )
+    if after is before:
+        click.echo("No faster variant was safely within the budget: more images would show more.")
+    elif 2 * result.error > max_ap_drop:
+        click.echo(
+            f"The data is too small to tell a loss of {max_ap_drop:g} from none: use more images."
+        )
+
+    words = ["frcnn", "export", source, "-o", str(output), "--target", target]
+    for name in ("arch", "classes", "weights_key"):
+        if source_options[name]:
+            words += [f"--{name.replace('_', '-')}", source_options[name]]
+    if result.calibration:
+        words += ["--calibration", str(result.calibration)]
+    given, chosen = options.settings_from(source_options), after.variant.settings
+    dropped = (given.drop_levels or 0) + (chosen.drop_levels or 0)
+    settings = given | chosen | Settings(drop_levels=dropped or None)
+    click.echo(f"{shlex.join(words)} --precision {after.variant.precision} {settings.as_options()}")
+    _plot(plot, result, max_ap_drop)
+
+
+def _plot(path: Path, result: "Tuning", budget: float) -> None:
+    from frcnn.evaluation.plots import chart
+
+    with chart(path) as (axes,):
+        for precision in dict.fromkeys(trial.variant.precision for trial in result.trials):
+            points = [(t.ms, t.ap) for t in result.trials if t.variant.precision == precision]
+            axes.scatter(*zip(*points, strict=True), s=12, label=precision)
+        chosen = next(t for t in result.trials if t.variant == result.choice.variant)
+        axes.scatter(chosen.ms, chosen.ap, s=140, marker="*", color="black", label="chosen")
+        floor = result.trials[0].ap - budget
+        axes.axhline(floor, color="0.5", linestyle="--", label="budget")
+        axes.set(xlabel="Estimated ms an image", ylabel="AP on the search's images", xlim=(0, None))
+        axes.set_ylim(floor - max(4 * budget, 2), max(t.ap for t in result.trials) + 0.5)
+        axes.legend()

@@ -1,0 +1,127 @@
+"""Decides which layers go to int8, and measures the result on images held out for that."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx
+
+from frcnn.evaluation.agreement import RULES, Agreement
+from frcnn.export.quantize import Ranges, learned_layers, measure_ranges, quantize
+from frcnn.runtime.backends.host import HostBackend, host_inputs
+from frcnn.runtime.backends.onnx_runtime import cpu_runner
+from frcnn.runtime.boxes import box_iou
+from frcnn.runtime.contract import Arrays
+from frcnn.runtime.detections import Detections
+from frcnn.runtime.detector import Detector
+from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.images import ImageLike, load_frame
+from frcnn.runtime.preprocess import preprocess
+from frcnn.runtime.spec import ModelSpec
+
+MIN_IMAGES, MOST_IMAGES = 4, 256
+_MOST_JUDGED = 32
+_GROUPS = 8
+log = logging.getLogger(__name__)
+
+
+def to_int8(
+    model: onnx.ModelProto, spec: ModelSpec, images: Sequence[ImageLike]
+) -> onnx.ModelProto:
+    """Calibrates on three quarters of `images`, and reports on the rest."""
+    images = spread(images, MOST_IMAGES)
+    held_out = spread(images[3::4], _MOST_JUDGED)
+    calibration = [image for i, image in enumerate(images) if i % 4 != 3]
+    ranges = measure_ranges(model, graph_inputs(spec, calibration))
+    trial = spread(calibration, _MOST_JUDGED)
+    expected = _detect(model, spec, [*trial, *held_out])
+
+    layers = [node.name for node in learned_layers(model)]
+    result = quantize(model, ranges, layers, spec.target)
+    if _falls_short(_agreement(result, spec, trial, expected)):
+        groups = _by_sensitivity(model, spec, ranges, layers, trial[:4], expected)
+        for count in range(1, len(groups)):
+            chosen = [name for group in groups[count:] for name in group]
+            result = quantize(model, ranges, chosen, spec.target)
+            if not _falls_short(_agreement(result, spec, trial, expected)):
+                break
+        log.info(
+            "%d of %d layers proved sensitive, and stay in float.",
+            len(layers) - len(chosen),
+            len(layers),
+        )
+
+    agreement = _agreement(result, spec, held_out, expected[len(trial) :])
+    report = f"Against fp32, on images that it was not calibrated on: {agreement.summary()}"
+    if _falls_short(agreement, standard_errors=2):
+        raise FrcnnError(f"{report}. Nothing was written: try more images, or fp16.")
+    log.info("%s.", report)
+    return result
+
+
+def spread(items: Sequence[ImageLike], most: int) -> list[ImageLike]:
+    """Up to `most` of `items`, evenly spaced."""
+    return (
+        [items[i * len(items) // most] for i in range(most)] if len(items) > most else list(items)
+    )
+
+
+def graph_inputs(spec: ModelSpec, images: Sequence[ImageLike]) -> Iterator[Arrays]:
+    for image in images:
+        frame = load_frame(image, spec.transform.channels)
+        spec.input_size(frame.size)
+        yield host_inputs(
+            spec, [(preprocess(frame, spec.transform), spec.transform.resized(frame.size))]
+        )
+
+
+def _detect(
+    model: onnx.ModelProto, spec: ModelSpec, images: Sequence[ImageLike]
+) -> list[Detections]:
+    runner = cpu_runner(model.SerializeToString(), signed_int8=spec.target == "gpu")
+    return Detector.from_backend(HostBackend(spec, "int8", runner)).predict_batch(images)
+
+
+def _agreement(
+    model: onnx.ModelProto, spec: ModelSpec, images: Sequence[ImageLike], expected: list[Detections]
+) -> Agreement:
+    agreement = Agreement(RULES["int8"])
+    for comparison in zip(images, expected, _detect(model, spec, images), strict=False):
+        agreement.add(*comparison)
+    return agreement
+
+
+def _falls_short(agreement: Agreement, standard_errors: float = 0) -> bool:
+    """A few images hold few detections, so a refusal should ask for more than bad luck."""
+    if agreement.share is None:
+        return False
+    need = agreement.rule.min_share
+    return agreement.share < need - standard_errors * math.sqrt(
+        need * (1 - need) / agreement.counted
+    )
+
+
+def _by_sensitivity(
+    model: onnx.ModelProto,
+    spec: ModelSpec,
+    ranges: Ranges,
+    layers: list[str],
+    images: Sequence[ImageLike],
+    expected: list[Detections],
+) -> list[list[str]]:
+    """Runs of consecutive layers, those that do the most harm by themselves first."""
+
+    def harm(group: list[str]) -> float:
+        found = _detect(quantize(model, ranges, group, spec.target), spec, images)
+        return sum(map(_distance, expected, found))
+
+    groups = [part.tolist() for part in np.array_split(layers, min(_GROUPS, len(layers)))]
+    return sorted(groups, key=harm, reverse=True)
+
+
+def _distance(expected: Detections, found: Detections) -> float:
+    """How far the expected detections are from their nearest, weighted by their scores."""
+    likeness = box_iou(expected.boxes, found.boxes) * (expected.labels[:, None] == found.labels)
+    likeness *= 1 - np.abs(expected.scores[:, None] - found.scores)
+    return float(expected.scores**2 @ (1 - likeness.max(1, initial=0)))

@@ -1,0 +1,79 @@
+"""Picks the backend for a model and a device."""
+
+import dataclasses
+import importlib.util
+import re
+
+from frcnn.runtime.backends import onnx_runtime
+from frcnn.runtime.backends.base import Backend
+from frcnn.runtime.backends.host import HostBackend, Runner
+from frcnn.runtime.backends.openvino import openvino_runner
+from frcnn.runtime.backends.tensorrt import TensorRtNetwork, library_for
+from frcnn.runtime.cuda.backend import GpuBackend
+from frcnn.runtime.cuda.driver import gpu_names
+from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.half import widen
+from frcnn.runtime.model_files import EngineFile, OnnxFile, check_batch
+
+GPU_BATCH = 4
+"""The default batch on a GPU, for models that are not engines."""
+
+
+def parse_device(device: str) -> int | None:
+    """The index of the GPU that `device` names: None for "cpu", and 0 for "auto"."""
+    match = re.fullmatch(r"cpu(?::onnxruntime|:openvino)?|auto|cuda(?::(\d{1,3}))?", str(device))
+    if not match:
+        raise FrcnnError(
+            "The device must be auto, cpu, cuda, cuda:N, cpu:onnxruntime or cpu:openvino, got "
+            f"{device!r}."
+        )
+    return None if match[0].startswith("cpu") else int(match[1] or 0)
+
+
+def open_backend(
+    model: OnnxFile | EngineFile, device: str, max_batch: int | None, threads: int | None
+) -> Backend:
+    index = parse_device(device)
+    if max_batch is not None:
+        check_batch(max_batch)
+    if isinstance(model, EngineFile):
+        if index is None:
+            raise FrcnnError(
+                f"{model.path} is an engine, and needs a GPU: on a CPU, run its .onnx."
+            )
+        trt, built = library_for(model), model.info.max_batch
+        if max_batch and max_batch > built:
+            raise FrcnnError(
+                f"{model.path} takes batches of up to {built}, not {max_batch}: "
+                f"build it with --max-batch {max_batch}."
+            )
+        return GpuBackend(
+            model.spec, index, max_batch or built, lambda *on: TensorRtNetwork(trt, model, *on)
+        )
+    if index is None or runs_on_cpu(model, device):
+        name, runner = _cpu_runner(model, device, threads)
+        return HostBackend(model.spec, name, runner, max_batch or 1)
+    if model.spec.target == "cpu":
+        raise FrcnnError("The model was exported with --target cpu: for a GPU, export it without.")
+    return GpuBackend(
+        model.spec, index, max_batch or GPU_BATCH, lambda *on: onnx_runtime.CudaNetwork(model, *on)
+    )
+
+
+def runs_on_cpu(model: OnnxFile, device: str) -> bool:
+    """With "auto", a GPU is used if there is one and onnxruntime-gpu is installed."""
+    if device != "auto":
+        return parse_device(device) is None
+    return model.spec.target == "cpu" or not (onnx_runtime.has_cuda_provider() and gpu_names())
+
+
+def _cpu_runner(model: OnnxFile, device: str, threads: int | None) -> tuple[str, Runner]:
+    if model.spec.precision == "fp16":
+        model = dataclasses.replace(model, data=widen(model.data))
+    prefers_openvino = model.spec.target == "cpu" and importlib.util.find_spec("openvino")
+    if device == "cpu:openvino" and model.spec.target != "cpu":
+        raise FrcnnError("OpenVINO runs models that were exported with --target cpu.")
+    if device == "cpu:openvino" or (prefers_openvino and device != "cpu:onnxruntime"):
+        return "openvino-cpu", openvino_runner(model, threads)
+    signed = model.spec.target == "gpu"
+    return "onnxruntime-cpu", onnx_runtime.cpu_runner(model.data, threads, signed_int8=signed)

@@ -1,0 +1,160 @@
+"""How well a model's anchors cover a dataset's boxes, and which anchors would do better."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw
+from torch import Tensor
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+
+from frcnn.datasets import Dataset, Sample
+from frcnn.models import from_torchvision
+from frcnn.models.boxes import box_area, box_iou
+from frcnn.models.pretrained import deal_new_sizes
+from frcnn.models.settings import DEFAULTS, Settings
+from frcnn.runtime.boxes import rescale
+from frcnn.runtime.drawing import label_colour
+from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.images import load_frame
+from frcnn.runtime.spec import Transform
+
+COVERED = 0.5
+"""The IoU with its best anchor at which a box counts as covered."""
+SIZE_BANDS = {"under 16": 16, "16 to 32": 32, "32 to 96": 96, "96 and over": np.inf}
+_SEARCH_BOXES = 2000
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a model puts anchors: (L, A, 4) `cells`, every `strides` pixels on each map."""
+
+    transform: Transform
+    cells: Tensor
+    strides: tuple[int, ...]
+
+    def with_anchors(self, settings: Settings) -> "Layout":
+        cells = AnchorGenerator(settings.anchor_sizes, settings.aspect_ratios).cell_anchors
+        return Layout(self.transform, torch.stack(cells), self.strides)
+
+    def best_iou(self, boxes: Tensor) -> Tensor:
+        """Each box's IoU with its best anchor. Of each shape, only the nearest can be."""
+        strides = torch.tensor(self.strides)[:, None, None]
+        boxes = boxes[:, None, None]
+        centres = ((boxes[..., :2] + boxes[..., 2:]) / 2 / strides).round() * strides
+        anchors = centres.repeat(1, 1, 1, 2) + self.cells
+        return box_iou(boxes[:, 0], anchors.flatten(1, 2)).amax((1, 2))
+
+
+def default_layout(settings: Settings) -> Layout:
+    """That of a new model from `frcnn train`, or of a stock one whose settings these are."""
+    settings = DEFAULTS | settings
+    groups = deal_new_sizes(settings)
+    transform = Transform(
+        min_size=None if settings.resize is False else settings.min_size,
+        max_size=settings.max_size or 0,
+        fixed_size=None,
+        size_divisible=32,
+        mean=(0,),
+        std=(1,),
+    )
+    strides = {5: (4, 8, 16, 32, 64), 3: (32, 32, 64)}.get(len(groups))  # ResNets and MobileNets.
+    if strides is None or len(set(map(len, groups))) > 1:
+        raise FrcnnError("Give --anchor-sizes for five maps, as many on each, or name the --model.")
+    empty = Layout(transform, torch.zeros(0), strides)
+    return empty.with_anchors(settings | Settings(anchor_sizes=groups))
+
+
+def layout_of(source: Any) -> Layout:
+    """That of a torchvision model."""
+    model = from_torchvision(source)
+    transform = model.spec.transform
+    maps = model.features(torch.zeros(1, transform.channels, 256, 256))
+    return Layout(
+        transform, model.rpn.anchors.cell_anchors, tuple(256 // x.shape[-1] for x in maps)
+    )
+
+
+def resized_boxes(dataset: Dataset, transform: Transform) -> tuple[Tensor, NDArray[np.int64]]:
+    """Every labelled box at the model's input size, and its label."""
+    kept = [(s, ~s.ignored) for s in dataset.samples]
+    boxes = np.concatenate(
+        [rescale(s.boxes[k], s.size, transform.resized(s.size)) for s, k in kept]
+    )
+    if not len(boxes):
+        raise FrcnnError("The dataset has no labelled boxes.")
+    return torch.from_numpy(boxes), np.concatenate([s.labels[k] for s, k in kept])
+
+
+def coverage(dataset: Dataset, layout: Layout) -> dict[str, Any]:
+    """The count, the share covered and the mean best IoU: in all, by size and by class."""
+    boxes, labels = resized_boxes(dataset, layout.transform)
+    best = torch.cat([layout.best_iou(part) for part in boxes.split(10_000)]).numpy()
+    bands = np.digitize(box_area(boxes).sqrt().numpy(), list(SIZE_BANDS.values()))
+
+    def summarise(values: NDArray[np.float32]) -> dict[str, float]:
+        share, mean = float((values >= COVERED).mean()), float(values.mean())
+        return {"boxes": len(values), "covered": share, "mean_iou": mean}
+
+    def by(groups: NDArray[Any], names: Any) -> dict[str, Any]:
+        return {name: summarise(best[groups == i]) for i, name in enumerate(names) if i in groups}
+
+    return {
+        **summarise(best),
+        "by_size": by(bands, SIZE_BANDS),
+        "by_class": by(labels - 1, dataset.class_names),
+    }
+
+
+def suggest(dataset: Dataset, layout: Layout) -> Settings:
+    """A size for each map and three ratios. Every class has the same say, however rare."""
+    boxes, labels = resized_boxes(dataset, layout.transform)
+    weights = torch.from_numpy(1 / np.bincount(labels)[labels])
+    chosen = torch.multinomial(
+        weights, _SEARCH_BOXES, True, generator=torch.Generator().manual_seed(0)
+    )
+    boxes = boxes[chosen]
+    levels = len(layout.strides)
+    sides = box_area(boxes).sqrt().quantile((torch.arange(levels) + 0.5) / levels)
+    shapes = (boxes[:, 3] - boxes[:, 1]) / (boxes[:, 2] - boxes[:, 0])
+    values = [*sides.tolist(), *shapes.quantile(torch.tensor([0.15, 0.5, 0.85])).tolist()]
+
+    def settings(numbers: list[float]) -> Settings:
+        sizes = tuple((float(max(round(x), 2)),) for x in sorted(numbers[:levels]))
+        ratios = tuple(float(f"{x:.2g}") for x in sorted(numbers[levels:]))
+        return Settings(anchor_sizes=sizes, aspect_ratios=ratios)
+
+    def score(numbers: list[float]) -> float:
+        best = layout.with_anchors(settings(numbers)).best_iou(boxes)
+        return float(best.mean() + (best >= COVERED).float().mean())
+
+    best = score(values)
+    for step in (1.5, 1.5, 1.25, 1.25, 1.1, 1.1, 1.05):
+        for i, factor in itertools.product(range(len(values)), (step, 1 / step)):
+            trial = [x * factor if j == i else x for j, x in enumerate(values)]
+            if (result := score(trial)) > best:
+                best, values = result, trial
+    return settings(values)
+
+
+def draw_anchors(sample: Sample, layout: Layout, point: tuple[float, float] | None) -> Image.Image:
+    """The labelled boxes in white, and each map's anchors nearest `point` (x, y) in its colour.
+
+    By default the point is the centre of the first box.
+    """
+    image = load_frame(sample.path).to_pil()
+    resized = layout.transform.resized(sample.size)
+    first = sample.boxes[0] if len(sample.boxes) else np.array([0, 0, *image.size])
+    centre = np.array([point or (first[:2] + first[2:]) / 2] * 2, np.float32).ravel()
+    pen, line = ImageDraw.Draw(image), max(min(image.size) // 240, 1)
+    for box in sample.boxes.tolist():
+        pen.rectangle(box, outline="black", width=2 * line)
+        pen.rectangle(box, outline="white", width=line)
+    for level, (cell, stride) in enumerate(zip(layout.cells.numpy(), layout.strides, strict=True)):
+        nearest = (rescale(centre, sample.size, resized) / stride).round() * stride
+        for box in rescale(cell + nearest, resized, sample.size).tolist():
+            pen.rectangle(box, outline=label_colour(level + 1), width=line)
+    return image

@@ -1,0 +1,214 @@
+"""The training loop, in one process or under torchrun."""
+
+import hashlib
+import logging
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import distributed, nn
+from tqdm import tqdm
+
+from frcnn.datasets import Dataset
+from frcnn.evaluation.accuracy import measure_accuracy
+from frcnn.evaluation.plots import chart
+from frcnn.models import FasterRCNN, from_torchvision
+from frcnn.models.backend import torch_detector
+from frcnn.models.checkpoints import Configuration
+from frcnn.models.settings import read_settings
+from frcnn.runtime.backends.base import usable_cores
+from frcnn.runtime.backends.choose import parse_device
+from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.files import StrPath, check_output
+from frcnn.training.batches import Batches
+from frcnn.training.losses import Losses
+from frcnn.training.state import Epoch, Progress, RunFiles
+
+LOSS_NAMES = ("objectness", "proposal boxes", "classes", "boxes")
+_SAVE_EVERY_S = 300
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """AdamW with a warm-up and a cosine decay. `batch_size` is for each process."""
+
+    epochs: int = 12
+    batch_size: int = 2
+    learning_rate: float = 3e-4
+    flip: bool = True
+    seed: int = 0
+
+    def rate(self, step: int, steps: int) -> float:
+        warm_up = min((step + 1) / max(min(steps // 10, 500), 1), 1)
+        return self.learning_rate * warm_up * (1 + math.cos(math.pi * step / steps)) / 2
+
+
+def train(
+    model: Any,
+    dataset: Dataset,
+    output: StrPath,
+    *,
+    validation: Dataset | None = None,
+    recipe: Recipe | None = None,
+    device: str = "auto",
+    resume: bool = False,
+) -> tuple[Epoch, ...]:
+    """Train `model`, from `start_model`, and write its checkpoint after every epoch.
+
+    The curves go beside it, in a PNG of the same name.
+    """
+    recipe, output = recipe or Recipe(), Path(output)
+    if output.suffix != ".safetensors":
+        raise FrcnnError(f"A checkpoint's name must end in .safetensors, got {output}.")
+    check_output(output)
+    if not any((~sample.ignored).any() for sample in dataset.samples):
+        raise FrcnnError("The dataset has no labelled boxes to train on.")
+    validation = validation and validation.for_classes(dataset.class_names)
+    with _processes(device) as (where, rank, processes):
+        ours = _trainable(model, dataset, where)
+        batches = Batches(
+            dataset,
+            ours.spec.transform,
+            recipe.batch_size,
+            recipe.seed,
+            recipe.flip,
+            rank,
+            processes,
+        )
+        optimizer = torch.optim.AdamW(
+            [p for p in ours.parameters() if p.requires_grad], weight_decay=0.05, fused=True
+        )
+        configuration = Configuration(read_settings(model), dataset.class_names)
+        files = RunFiles(output, ours, optimizer, configuration)
+        progress = files.load(_digest(ours, configuration, batches), resume=resume)
+        steps = recipe.epochs * batches.per_epoch
+        losses: list[list[float]] = []
+        saved = time.monotonic()
+        stepping = _steps(ours, optimizer, batches, recipe, range(progress.step, steps), where)
+        hidden = True if rank else None
+        with tqdm(stepping, initial=progress.step, total=steps, leave=False, disable=hidden) as bar:
+            for values in bar:
+                losses.append(values)
+                progress = replace(progress, step=progress.step + 1)
+                bar.set_postfix(loss=f"{sum(values):.3f}", refresh=False)
+                if rank == 0 and progress.step % batches.per_epoch == 0:
+                    model.load_state_dict(ours.state_dict())
+                    progress = _end_epoch(progress, losses, model, validation, str(where))
+                    files.save(progress, publish=True, finished=progress.step == steps)
+                    _plot(output.with_suffix(".png"), progress.epochs)
+                    losses, saved = [], time.monotonic()
+                elif rank == 0 and time.monotonic() > saved + _SAVE_EVERY_S:
+                    files.save(progress, publish=False)
+                    saved = time.monotonic()
+    return progress.epochs
+
+
+@contextmanager
+def _processes(device: str) -> Iterator[tuple[torch.device, int, int]]:
+    """This process's device, its rank, and how many there are."""
+    index = parse_device(device)
+    count = int(os.environ.get("WORLD_SIZE", 1))
+    where = torch.device("cpu")
+    if index is not None and (device != "auto" or torch.cuda.is_available()):
+        index = int(os.environ.get("LOCAL_RANK", 0)) if count > 1 else index
+        if index >= torch.cuda.device_count():
+            raise FrcnnError(f"PyTorch sees {torch.cuda.device_count()} GPUs, so no cuda:{index}.")
+        where = torch.device("cuda", index)
+        torch.cuda.set_device(where)
+    if count == 1:
+        yield where, 0, 1
+        return
+    distributed.init_process_group("nccl" if where.type == "cuda" else "gloo")
+    try:
+        yield where, distributed.get_rank(), count
+    finally:
+        distributed.destroy_process_group()
+
+
+def _trainable(model: Any, dataset: Dataset, device: torch.device) -> FasterRCNN:
+    """Batch norm stays frozen, since batches are small, and so do a ResNet's first layers."""
+    ours = from_torchvision(model, dataset.class_names)
+    frozen = ("backbone.body.conv1.", "backbone.body.layer1.")
+    for name, parameter in ours.named_parameters():
+        parameter.requires_grad_(not name.startswith(frozen))
+    ours.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return ours
+
+
+def _digest(model: FasterRCNN, configuration: Configuration, batches: Batches) -> str:
+    shapes = [(name, tuple(value.shape)) for name, value in model.state_dict().items()]
+    names = [sample.path.name for sample in batches.dataset.samples]
+    facts = (shapes, configuration, names, batches.seed, batches.size * batches.processes)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _steps(
+    model: FasterRCNN,
+    optimizer: torch.optim.Optimizer,
+    batches: Batches,
+    recipe: Recipe,
+    steps: range,
+    device: torch.device,
+) -> Iterator[list[float]]:
+    """Takes each step, and yields its four losses."""
+    on_gpu = device.type == "cuda"
+    network: nn.Module = Losses(model)
+    if batches.processes > 1:
+        network = nn.parallel.DistributedDataParallel(network, broadcast_buffers=False)
+    scaler = torch.GradScaler(device.type, enabled=on_gpu)
+    workers = min(usable_cores() // batches.processes, 8) if on_gpu else 0
+    loader = torch.utils.data.DataLoader(batches, None, sampler=steps, num_workers=workers)
+    for step, batch in zip(steps, loader, strict=True):
+        if isinstance(batch, FrcnnError):
+            raise batch
+        torch.manual_seed(hash((recipe.seed, step, batches.rank)))
+        with torch.autocast(device.type, enabled=on_gpu):
+            losses = torch.stack(list(network(*batch.to(device)).values()))
+        values = losses.tolist()
+        if not math.isfinite(sum(values)):
+            raise FrcnnError(f"The loss is not finite at step {step}: try a lower --learning-rate.")
+        optimizer.param_groups[0]["lr"] = recipe.rate(step, steps.stop)
+        optimizer.zero_grad()
+        scaler.scale(losses.sum()).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 10)
+        scaler.step(optimizer)
+        scaler.update()
+        yield values
+
+
+def _end_epoch(
+    progress: Progress,
+    losses: list[list[float]],
+    model: Any,
+    validation: Dataset | None,
+    device: str,
+) -> Progress:
+    epoch = Epoch(tuple(torch.tensor(losses).mean(0).tolist()), None, None)
+    report = f"Epoch {len(progress.epochs) + 1}: loss {sum(epoch.losses):.3f}"
+    if validation and any((~sample.ignored).any() for sample in validation.samples):
+        with torch_detector(model, validation.class_names, device=device) as detector:
+            results = detector.predict_batch([sample.path for sample in validation.samples])
+        ap = measure_accuracy(validation, results).ap
+        epoch = replace(epoch, ap=ap["AP"], ap50=ap["AP50"])
+        report += f", AP {epoch.ap:.1f}, AP50 {epoch.ap50:.1f}"
+    log.info("%s", report)
+    return replace(progress, epochs=(*progress.epochs, epoch))
+
+
+def _plot(path: Path, epochs: tuple[Epoch, ...]) -> None:
+    numbers = range(1, len(epochs) + 1)
+    with chart(path, panels=2, size=(5, 3.5)) as (left, right):
+        left.plot(numbers, [epoch.losses for epoch in epochs], ".-", label=LOSS_NAMES)
+        right.plot(numbers, [(e.ap, e.ap50) for e in epochs], ".-", label=("AP", "AP50"))
+        for axes, title in ((left, "Training loss"), (right, "Validation")):
+            axes.set(title=title, xlabel="Epoch", ylim=(0, None))
+            axes.locator_params("x", integer=True)
+            axes.legend()
