@@ -64,7 +64,7 @@ def measure_accuracy(
         {name: values[0] for name, values in columns.items()},
         _best_f1(dataset.samples, results),
         len(dataset),
-        sum(np.bincount(found.labels).max(initial=0) > cap for found in results),
+        sum(int(np.bincount(found.labels).max(initial=0)) > cap for found in results),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import TensorProto, helper
 
-from frcnn.export.graphs import Builder, attributes, keep_outputs, set_nodes
+from frcnn.export.graphs import Builder, Shapes, attributes, keep_outputs, set_nodes, weight_shapes
 
 TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
@@ -21,9 +21,10 @@ class _Rows(NamedTuple):
     grid: str
 
 
-def stay_channels_last(model: onnx.ModelProto) -> None:
+def stay_channels_last(model: onnx.ModelProto, shapes: Shapes) -> None:
+    """`shapes` tells the sums of two maps from those that broadcast."""
     graph = model.graph
-    weights = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+    weights = weight_shapes(model)
     op = Builder(graph, "channels_last")
     wanted_last = {node.input[0] for node in graph.node if _transposes(node, TO_LAST)}
     known: dict[str, _Rows] = {}
@@ -44,7 +45,8 @@ def stay_channels_last(model: onnx.ModelProto) -> None:
             return flatten(source)
         if _upsamples(node) and (source in known or source in wanted_last):
             return _upsample(op, node, rows(source))
-        if node.op_type == "Add" and _same_shape(node, weights) and set(node.input) & set(known):
+        is_sum = node.op_type == "Add" and len({shapes.get(x, x) for x in node.input}) == 1
+        if is_sum and not known.keys().isdisjoint(node.input):
             a, b = map(rows, node.input)
             return _Rows(op("Add", a.matrix, b.matrix), a.grid)
         if source not in known:
@@ -81,10 +83,6 @@ def _transposes(node: onnx.NodeProto, order: list[int]) -> bool:
 def _upsamples(node: onnx.NodeProto) -> bool:
     by_size = node.op_type == "Resize" and len(node.input) == 4
     return by_size and attributes(node).get("mode") == b"nearest"
-
-
-def _same_shape(node: onnx.NodeProto, weights: dict[str, tuple[int, ...]]) -> bool:
-    return not set(node.input) & set(weights)
 
 
 def _narrows(weight: tuple[int, ...], settings: dict[str, Any]) -> bool:

@@ -7,6 +7,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from frcnn.runtime.backends.onnx_runtime import cpu_runner
+from frcnn.runtime.contract import Arrays
+
+Shape = tuple[int, ...]
+Shapes = dict[str, Shape]
+
 
 def needed_for(nodes: Iterable[onnx.NodeProto], names: Iterable[str]) -> set[str]:
     """`names`, and every value that they are computed from."""
@@ -34,6 +40,24 @@ def keep_outputs(model: onnx.ModelProto, names: Collection[str] | None = None) -
         for i in reversed(range(len(items))):
             if items[i].name not in keep:
                 del items[i]
+
+
+def weight_shapes(model: onnx.ModelProto) -> Shapes:
+    return {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
+
+
+def measure_shapes(model: onnx.ModelProto, operators: Collection[str], inputs: Arrays) -> Shapes:
+    """The shape of every weight, and of what nodes of these `operators` read, given `inputs`."""
+    weights = weight_shapes(model)
+    nodes = (node for node in model.graph.node if node.op_type in operators)
+    names = {name for node in nodes for name in node.input if name and name not in weights}
+    watched = onnx.ModelProto()
+    watched.CopyFrom(model)
+    for name in names:
+        watched.graph.node.append(helper.make_node("Shape", [name], [f"{name}/shape"]))
+        watched.graph.output.add(name=f"{name}/shape")
+    outputs = cpu_runner(watched.SerializeToString())(inputs)
+    return weights | {name: tuple(outputs[f"{name}/shape"].tolist()) for name in names}
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:

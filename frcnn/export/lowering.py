@@ -86,6 +86,10 @@ def _constant(values: Any, dtype: Any = np.float32) -> Any:
     return op.Constant(value=tensor)
 
 
+def _top_k(scores: Any, count: int) -> Any:
+    return op.TopK(scores, _constant([count], np.int64))
+
+
 def _gather_and_sum(table: Any, rows: Any, weights: Any, parts: int) -> Any:
     axis = _constant([1], np.int64)
     pieces = [
@@ -123,5 +127,6 @@ def _greedy_keep(boxes: Any, valid: Any, threshold: float) -> Any:
 TRANSLATIONS: dict[Any, Any] = {
     torch.ops.aten.div.Tensor_mode: _divide,
     torch.ops.frcnn.weighted_rows.default: _gather_and_sum,
+    torch.ops.frcnn.top_k.default: _top_k,
     torch.ops.frcnn.greedy_keep.default: _greedy_keep,
 }

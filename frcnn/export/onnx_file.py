@@ -14,7 +14,7 @@ from frcnn.evaluation.agreement import measure_agreement
 from frcnn.export import int8, probe
 from frcnn.export.anchor_check import check_anchors
 from frcnn.export.channels_last import stay_channels_last
-from frcnn.export.graphs import keep_outputs
+from frcnn.export.graphs import keep_outputs, measure_shapes
 from frcnn.export.self_check import check_graph, made_up_inputs
 from frcnn.export.tidy import set_spec, tidy
 from frcnn.export.trace import trace
@@ -109,8 +109,10 @@ def float_graph(
 
 
 def rewrite_for_cpu(graph: onnx.ModelProto, spec: ModelSpec) -> None:
-    use_winograd(graph, made_up_inputs(spec, 1, spec.typical_input_size()))
-    stay_channels_last(graph)
+    inputs = made_up_inputs(spec, 1, spec.typical_input_size())
+    shapes = measure_shapes(graph, ("Conv", "Add"), inputs)
+    use_winograd(graph, shapes)
+    stay_channels_last(graph, shapes)
 
 
 def _on_cpu(graph: onnx.ModelProto, spec: ModelSpec) -> HostBackend:

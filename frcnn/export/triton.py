@@ -1,6 +1,7 @@
 """Writes a Triton model repository that serves a model through our own runtime."""
 
 import json
+import logging
 import re
 import shutil
 import tempfile
@@ -14,6 +15,7 @@ from frcnn.runtime.model_files import EngineFile, check_batch, info_path, read_m
 from frcnn.runtime.serving import OUTPUTS, SETTINGS_FILE
 
 _MODEL_PY = "from frcnn.runtime.serving import TritonPythonModel\n"
+log = logging.getLogger(__name__)
 
 
 def write_repository(
@@ -62,6 +64,8 @@ def write_repository(
             version.parent.rename(folder)
     except OSError as error:
         raise FrcnnError(f"Cannot write {folder}: {first_line(error)}.") from error
+    if not re.fullmatch(r"[\w./:\\-]+", str(folder.absolute())):
+        log.warning("Triton hands this path to a shell: mount or move it to one with no spaces or signs.")
     return folder
 
 

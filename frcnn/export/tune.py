@@ -208,7 +208,9 @@ def _fastest_safe(
         loss = baseline.ap - trial.ap
         in_range = slower_than < trial.ms < baseline.ms and loss <= budget
         if in_range and loss + _standard_error(data, baseline, trial) <= budget:
-            return trial
+            # A few percent of the time is not worth any AP.
+            twins = (t for t in trials if trial.ms <= t.ms <= min(1.07 * trial.ms, baseline.ms))
+            return max(twins, key=lambda twin: twin.ap)
     return None
 
 

@@ -16,22 +16,26 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from frcnn.export.channels_last import TO_FIRST, TO_LAST
-from frcnn.export.graphs import Builder, attributes, keep_outputs, set_nodes
-from frcnn.runtime.backends.onnx_runtime import cpu_runner
-from frcnn.runtime.contract import Arrays
+from frcnn.export.graphs import (
+    Builder,
+    Shape,
+    Shapes,
+    attributes,
+    keep_outputs,
+    set_nodes,
+    weight_shapes,
+)
 
-Shape = tuple[int, ...]
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # These keep the rounding error smallest.
 _PART_BYTES = 12 << 20  # Parts of this size stay in the cache from one step to the next.
 # The cost model's constants, in multiply-adds: moving a float, and fetching a weight from memory.
 _MOVE, _FETCH = 16, 30
 
 
-def use_winograd(model: onnx.ModelProto, typical_inputs: Arrays) -> None:
-    """Decide for each convolution by its size on `typical_inputs`. Any size still works."""
-    weights = {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
+def use_winograd(model: onnx.ModelProto, shapes: Shapes) -> None:
+    """Decide for each convolution by its usual size in `shapes`. Any size still works."""
+    weights = weight_shapes(model)
     convolutions = [node for node in model.graph.node if _is_plain_3x3(node, weights)]
-    shapes = _shapes(model, {node.input[0] for node in convolutions}, typical_inputs)
     plans = {
         node.output[0]: plan
         for node in convolutions
@@ -43,7 +47,7 @@ def use_winograd(model: onnx.ModelProto, typical_inputs: Arrays) -> None:
 def rewrite(model: onnx.ModelProto, plans: Mapping[str, tuple[int, int]]) -> None:
     """`plans` gives the tile size and the number of parts for convolutions, by their outputs."""
     graph = model.graph
-    weights = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+    weights = weight_shapes(model)
     readers: dict[str, list[Any]] = {output.name: [None] for output in graph.output}
     for node in graph.node:
         for name in node.input:
@@ -70,16 +74,6 @@ def _is_plain_3x3(node: onnx.NodeProto, weights: Mapping[str, Shape]) -> bool:
     settings = attributes(node)
     steps = {*settings.get("strides", ()), *settings.get("dilations", ()), settings.get("group", 1)}
     return steps == {1} and settings.get("pads") == [1, 1, 1, 1]
-
-
-def _shapes(model: onnx.ModelProto, names: set[str], inputs: Arrays) -> dict[str, Shape]:
-    watched = onnx.ModelProto()
-    watched.CopyFrom(model)
-    for name in names:
-        watched.graph.node.append(helper.make_node("Shape", [name], [f"{name}/shape"]))
-        watched.graph.output.add(name=f"{name}/shape")
-    outputs = cpu_runner(watched.SerializeToString())(inputs)
-    return {name: tuple(outputs[f"{name}/shape"].tolist()) for name in names}
 
 
 def _plan(shape: Shape, outputs: int) -> tuple[int, int] | None:

@@ -71,6 +71,19 @@ class GreedyNms(nn.Module):
         return (keep.int().sum(1) > 0).view(valid.shape), torch.zeros_like(valid)
 
 
+@torch.library.custom_op("frcnn::top_k", mutates_args=())
+def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk` on (N, M) scores, with ties in order, as ONNX's TopK and torchvision's NMS have them.
+
+    A confident model's scores tie at exactly 1.
+    """
+    values, index = scores.sort(descending=True, stable=True)
+    return values[:, :count].contiguous(), index[:, :count].contiguous()
+
+
+top_k.register_fake(lambda scores, count: tuple(scores.topk(count)))
+
+
 def best_kept(
     scores: Tensor, keep: Tensor, changed: Tensor, count: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -78,6 +91,6 @@ def best_kept(
 
     The third result, (N, 1), is true where an unsettled box scores enough to belong among them.
     """
-    best, index = torch.where(keep, scores, INVALID).topk(count)
+    best, index = top_k(torch.where(keep, scores, INVALID), count)
     doubtful = torch.where(changed, scores, 2 * INVALID).amax(1, keepdim=True)
     return best, index, doubtful >= best[:, -1:]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from frcnn.models.boxes import BoxCoder, clip_boxes, has_sides, take_boxes
-from frcnn.models.nms import FixedRoundsNms, best_kept
+from frcnn.models.nms import FixedRoundsNms, best_kept, top_k
 from frcnn.models.roi_align import RoIAlign
 from frcnn.models.rpn import Proposals
 from frcnn.runtime.contract import INVALID
@@ -89,7 +89,7 @@ class RoIHeads(nn.Module):
         scores = torch.where(scores > self.selection.score_threshold, scores, INVALID)
         looked_at = min(max(NMS_CANDIDATES, wanted), scores.shape[1])
         passed = (scores > INVALID).int().sum(1, keepdim=True)
-        scores, index = scores.topk(looked_at)
+        scores, index = top_k(scores, looked_at)
         boxes = take_boxes(boxes, index)
         labels = (index - torch.div(index, classes, rounding_mode="trunc") * classes + 1).int()
 

@@ -19,6 +19,8 @@ from frcnn.runtime.model_files import EngineFile, OnnxFile
 from frcnn.runtime.video import is_stream
 
 TASKS_A_BLOCK = 32
+LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+"""Despite its name, the second keeps Ray on loopback on any system."""
 _MOST_CORES_A_WORKER = 4
 log = logging.getLogger(__name__)
 
@@ -26,8 +28,7 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def private_ray() -> Iterator[Any]:
     """Ray, such that nodes started here listen on loopback and contact nobody."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this means loopback.
+    os.environ.update(LOOPBACK)
     ray = require("ray", "ray")
     # Even with the dashboard and reports off, this server queries cloud metadata addresses.
     with (
@@ -110,6 +111,7 @@ def run_on_ray(
 
 
 def _connect() -> Any:
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # It would write to our stdout.
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address := os.environ.get("RAY_ADDRESS"):
         ray = require("ray", "ray")

@@ -1,0 +1,1 @@
+"""Measurements against other ways of running the same model."""

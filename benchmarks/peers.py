@@ -1,0 +1,121 @@
+"""The other ways to run a torchvision Faster R-CNN, each set up as its best user would.
+
+Each gives a function from uint8 RGB pixels on the host to boxes, scores and labels on the host.
+"""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from frcnn.runtime.backends.onnx_runtime import import_onnxruntime
+from frcnn.runtime.backends.openvino import import_openvino
+
+Detect = Callable[[Any], Any]
+OUTPUTS = ["boxes", "scores", "labels"]
+
+
+def torchvision(model: Any, device: str, *, half: bool = False, compiled: bool = False) -> Detect:
+    import torch
+
+    on_gpu = device != "cpu"
+    torch.backends.cudnn.benchmark = True
+    model = model.to(device).eval()
+    if half or not on_gpu:
+        model = model.to(memory_format=torch.channels_last)
+        model.backbone.register_forward_pre_hook(
+            lambda _, inputs: inputs[0].contiguous(memory_format=torch.channels_last)
+        )
+    if compiled:
+        model.backbone = torch.compile(model.backbone, mode="reduce-overhead")
+
+    @torch.inference_mode()
+    def detect(pixels: Any) -> Any:
+        image = torch.tensor(pixels).to(device).permute(2, 0, 1) / 255  # Converted after the copy.
+        with torch.autocast("cuda" if on_gpu else "cpu", enabled=half):
+            found = model([image])[0]
+        return [found[name].cpu().numpy() for name in OUTPUTS]
+
+    return detect
+
+
+def export_old(model: Any, pixels: Any, path: Path) -> None:
+    """With the TorchScript exporter: the default one fails on this model."""
+    import torch
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            model.eval(),
+            ([torch.from_numpy(_floats(pixels))],),
+            path,
+            dynamo=False,
+            opset_version=17,
+            input_names=["image"],
+            output_names=["boxes", "labels", "scores"],
+            dynamic_axes={"image": {1: "height", 2: "width"}},
+        )
+
+
+def onnxruntime(path: Path, device: str, *, half: bool = False) -> Detect:
+    ort = import_onnxruntime()
+    provider = "CPUExecutionProvider" if device == "cpu" else "CUDAExecutionProvider"
+    if device != "cpu":
+        ort.preload_dlls()
+    session = ort.InferenceSession(_in_half(path) if half else str(path), providers=[provider])
+    if provider not in session.get_providers():
+        raise RuntimeError(f"{provider} did not start")
+    return lambda pixels: session.run(OUTPUTS, {"image": _floats(pixels)})
+
+
+def openvino(path: Path, fixed_size: tuple[int, int] | None) -> Detect:
+    core = import_openvino().Core()
+    network = core.read_model(path)
+    if fixed_size:
+        network.reshape([3, *fixed_size])
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    request = core.compile_model(network, "CPU", settings).create_infer_request()
+
+    def detect(pixels: Any) -> Any:
+        outputs = request.infer([_floats(pixels)], share_inputs=True)
+        return [outputs[name] for name in OUTPUTS]
+
+    return detect
+
+
+def tensorrt(path: Path, size: tuple[int, int], *, half: bool = False) -> Detect:
+    """Through Polygraphy, which handles the outputs whose shapes depend on the data."""
+    from polygraphy.backend import trt as poly
+
+    model = _in_half(path) if half else path.read_bytes()
+    network = poly.NetworkFromOnnxBytes(model, strongly_typed=True)
+    profile = poly.Profile().add("image", *[(3, *size)] * 3)
+    runner = poly.TrtRunner(poly.EngineFromNetwork(network, poly.CreateConfig(profiles=[profile])))
+    runner.activate()
+
+    def detect(pixels: Any) -> Any:
+        outputs = runner.infer({"image": _floats(pixels)}, check_inputs=False)
+        return [outputs[name].copy() for name in OUTPUTS]
+
+    return detect
+
+
+def _in_half(path: Path) -> bytes:
+    """Only the learned layers: box areas overflow a half."""
+    import onnx
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    model = onnx.load(path)
+    learned = ("/backbone/", "/rpn/head/", "/roi_heads/box_head/")
+    graphs, others = [model.graph], []
+    for graph in graphs:
+        others += [node.name for node in graph.node if not node.name.startswith(learned)]
+        graphs += [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+    converted = convert_float_to_float16(model, keep_io_types=True, node_block_list=others)
+    return bytes(converted.SerializeToString())
+
+
+def _floats(pixels: Any) -> Any:
+    return np.divide(pixels.transpose(2, 0, 1), np.float32(255), order="C")

@@ -1,0 +1,100 @@
+"""Shared fixtures. Those that need torch import it late: the runtime's tests run without it."""
+
+import logging
+import os
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from frcnn import Detector
+from frcnn.datasets.scenes import CLASS_NAMES, make_scene
+from tests.helpers import STORED_ONNX, write_voc
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _plain_logging():
+    """A command takes the logger over, and tests run many in one process."""
+    log = logging.getLogger("frcnn")
+    log.handlers, log.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def material():
+    """The folder of real images and trained models. CONTRIBUTING.md describes it."""
+    if not os.environ.get("FRCNN_TEST_DATA"):
+        pytest.skip("FRCNN_TEST_DATA is not set")
+    return Path(os.environ["FRCNN_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def references(material):
+    return SimpleNamespace(**runpy.run_path(material / "reference/reference_models.py"))
+
+
+@pytest.fixture(scope="session")
+def detector():
+    with Detector(STORED_ONNX, "cpu") as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos")
+    for seed in range(6):
+        make_scene(seed).image.save(folder / f"belt-{seed}.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def belt_voc(tmp_path_factory):
+    """Labelled scenes, in the VOC layout."""
+    root = tmp_path_factory.mktemp("voc")
+    for seed in range(16):
+        scene = make_scene(seed, (240, 320))
+        names = [CLASS_NAMES[label - 1] for label in scene.labels]
+        write_voc(root, f"{seed:02}", scene.image, zip(names, scene.boxes.tolist(), strict=True))
+    return root
+
+
+@pytest.fixture
+def demo_model():
+    from frcnn.models.demo import demo
+
+    return demo()
+
+
+@pytest.fixture(scope="session")
+def export_demo(tmp_path_factory, photos):
+    """Exports the demo model, once for each set of options however many processes are testing."""
+    from filelock import FileLock
+
+    from frcnn.export import export_onnx
+    from frcnn.models.demo import demo
+
+    base = tmp_path_factory.getbasetemp()
+    folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def export(precision="fp32", target="gpu"):
+        path = folder / f"demo-{precision}-{target}.onnx"
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                images = photos if precision == "int8" else None
+                export_onnx(
+                    demo(),
+                    path,
+                    CLASS_NAMES,
+                    precision=precision,
+                    target=target,
+                    calibration=images,
+                )
+        return path
+
+    return export

@@ -1,0 +1,167 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from frcnn import Detector, FrcnnError
+from frcnn.export import int8, quantize, winograd
+from frcnn.export.channels_last import stay_channels_last
+from frcnn.export.graphs import measure_shapes
+from frcnn.export.onnx_file import float_graph
+from frcnn.models.reference import Reference
+from frcnn.runtime.backends.onnx_runtime import cpu_runner
+from tests.export.test_onnx import IMAGES
+from tests.helpers import assert_matches, assert_same
+
+RNG = np.random.default_rng(0)
+
+
+def graph(text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> g {text}')
+    for name, shape in weights.items():
+        values = RNG.normal(0, 0.2, shape).astype(np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(values, name))
+    return model
+
+
+def assert_equivalent(before, model, shapes):
+    onnx.checker.check_model(model)
+    old, new = cpu_runner(before), cpu_runner(model.SerializeToString())
+    for shape in shapes:
+        inputs = {"x": RNG.normal(size=shape).astype(np.float32)}
+        for expected, found in zip(old(inputs).values(), new(inputs).values(), strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+
+
+def operators(model):
+    return [node.op_type for node in model.graph.node]
+
+
+@pytest.mark.parametrize("plan", [(4, 1), (4, 3), (6, 1), (6, 5)])
+def test_winograd_equals_the_convolution(plan):
+    model = graph(
+        """(float[N,8,H,W] x) => (float[N,5,H,W] y, float[N,8,H,W] b) {
+            a = Conv<pads=[1,1,1,1]>(x, w, bias)
+            r = Relu(a)
+            b = Conv<pads=[1,1,1,1]>(r, w)
+            c = Relu(b)
+            y = Conv<pads=[1,1,1,1]>(c, v)
+        }""",
+        w=(8, 8, 3, 3),
+        bias=8,
+        v=(5, 8, 3, 3),
+    )
+    before = model.SerializeToString()
+    winograd.rewrite(model, dict.fromkeys("aby", plan))
+    assert "Conv" not in operators(model)
+    assert_equivalent(before, model, [(1, 8, 1, 1), (1, 8, 12, 24), (3, 8, 13, 7), (2, 8, 2, 31)])
+
+
+def test_winograd_takes_only_plain_convolutions_that_are_large_enough():
+    model = graph(
+        """(float[N,256,H,W] x) => (float[N,C,P,Q] y) {
+            large = Conv<pads=[1,1,1,1]>(x, w)
+            dilated = Conv<pads=[2,2,2,2], dilations=[2,2]>(large, w)
+            strided = Conv<pads=[1,1,1,1], strides=[16,16]>(dilated, w)
+            y = Conv<pads=[1,1,1,1]>(strided, w)
+        }""",
+        w=(256, 256, 3, 3),
+    )
+    winograd.use_winograd(
+        model, measure_shapes(model, ["Conv"], {"x": np.zeros((1, 256, 48, 48), "f")})
+    )
+    assert [n.output[0] for n in model.graph.node if n.op_type == "Conv"] == [
+        "dilated",
+        "strided",
+        "y",
+    ]
+
+
+def test_staying_channels_last_changes_no_result_and_cancels_transposes():
+    model = graph(
+        """(float[N,H,W,8] x) => (float[N,H,W,4] y, float[N,8,H,W] broadcast) {
+            fine = Transpose<perm=[0,3,1,2]>(x)
+            coarse = MaxPool<kernel_shape=[1,1], strides=[2,2]>(fine)
+            used = Transpose<perm=[0,2,3,1]>(coarse)
+            size = Shape(fine)
+            up = Resize<mode="nearest", coordinate_transformation_mode="asymmetric",
+                        nearest_mode="floor">(coarse, , , size)
+            sum = Add(fine, up)
+            relu = Relu(sum)
+            narrow = Conv(relu, w, bias)
+            y = Transpose<perm=[0,2,3,1]>(narrow)
+            mean = GlobalAveragePool(fine)
+            broadcast = Add(fine, mean)
+        }""",
+        w=(4, 8, 1, 1),
+        bias=4,
+    )
+    before = model.SerializeToString()
+    stay_channels_last(model, measure_shapes(model, ["Add"], {"x": np.zeros((1, 6, 6, 8), "f")}))
+    assert "Conv" not in operators(model)
+    assert operators(model).count("Transpose") == 2
+    assert_equivalent(before, model, [(1, 6, 8, 8), (3, 7, 5, 8), (2, 1, 1, 8)])
+
+
+@pytest.mark.parametrize("device", ["cpu:onnxruntime", "cpu:openvino"])
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_cpu_export_matches_on_both_engines(export_demo, demo_model, precision, device):
+    detector = Detector(export_demo(precision, "cpu"), device, max_batch=3)
+    assert_matches(Reference(demo_model), detector, IMAGES, precision)
+    if precision == "fp32":
+        for found in detector.predict_batch(IMAGES[:1] * 6):
+            assert_same(found, detector.predict(IMAGES[0]), 1e-4)
+
+
+def test_a_cpu_export_is_for_the_cpu_alone(export_demo):
+    assert Detector(export_demo("fp32", "cpu")).backend.name == "openvino-cpu"
+    with pytest.raises(FrcnnError, match="--target cpu"):
+        Detector(export_demo("fp32", "cpu"), "cuda")
+
+
+@pytest.mark.parametrize("target", ["gpu", "cpu"])
+def test_int8_leaves_box_arithmetic_in_float(export_demo, target):
+    model = onnx.load(export_demo("int8", target))
+    weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    makers = {name: node for node in model.graph.node for name in node.output}
+    quantized = [makers.get(n.input[0]) for n in model.graph.node if n.op_type == "QuantizeLinear"]
+    # Besides layers: the image itself, and the pooled features on their way into the box head.
+    others = [node.op_type for node in quantized if node and node.op_type not in ("Conv", "Gemm")]
+    assert set(others) <= {"Relu", "Add", "Resize", "MaxPool", "Reshape"}
+    assert others.count("Reshape") == 1
+    in_float = {n.input[1] for n in model.graph.node if n.op_type in ("Conv", "Gemm")} & set(
+        weights
+    )
+    assert {name.split(".")[-2] for name in in_float} == {"cls_logits", "bbox_pred", "cls_score"}
+    for node in model.graph.node:
+        values = weights.get(node.input[0]) if node.op_type == "DequantizeLinear" else None
+        if values is not None and values.ndim > 1:
+            assert weights[node.input[1]].shape == values.shape[:1]
+            assert np.abs(values.astype(int)).max() <= (127 if target == "gpu" else 64)
+
+
+@pytest.mark.parametrize("target", ["gpu", "cpu"])
+def test_onnx_runtime_turns_int8_into_integer_kernels(export_demo, target, tmp_path):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "o.onnx"), 3
+    onnxruntime.InferenceSession(export_demo("int8", target), options)
+    fused = operators(onnx.load(tmp_path / "o.onnx"))
+    assert (fused.count("QLinearConv"), fused.count("QGemm")) == (21, 2)
+
+
+def test_a_sensitive_layer_stays_in_float(demo_model, caplog):
+    """One channel a thousand times the rest leaves no levels for the others."""
+    body = demo_model.requires_grad_(False).backbone.body
+    body.stem[1].weight[:] /= 1000
+    body.stem[1].bias[:] /= 1000
+    body.stem[1].bias[0] = 10
+    body.stride4[0].weight *= 1000
+    body.stride4[0].weight[:, 0] = 0
+    model, spec, _ = float_graph(demo_model, None, False, "cpu", None)
+    with caplog.at_level("INFO", "frcnn"):
+        result = int8.to_int8(model, spec, IMAGES[:8])
+    assert "proved sensitive" in caplog.text
+    assert "not calibrated on" in caplog.text
+    assert operators(result).count("QuantizeLinear") > len(quantize.learned_layers(model)) / 3

@@ -1,0 +1,260 @@
+import copy
+import re
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+from torchvision.models.swin_transformer import SwinTransformerBlock
+from torchvision.ops import MultiScaleRoIAlign
+
+from frcnn import Detector, FrcnnError
+from frcnn.datasets.scenes import CLASS_NAMES
+from frcnn.evaluation.strict import strict_detector
+from frcnn.export import export_onnx, onnx_file
+from frcnn.export.self_check import made_up_inputs
+from frcnn.models.reference import Reference
+from frcnn.runtime.backends.onnx_runtime import cpu_runner
+from frcnn.runtime.contract import INPUTS, OUTPUTS, layouts
+from frcnn.runtime.model_files import read_model
+from tests.helpers import assert_matches, assert_same, run, scene
+from tests.torch_helpers import one_map_backbone, tiny
+
+SIZES = [(480, 640), (333, 500), (1080, 1920), (400, 1600), (640, 480)]
+IMAGES = [scene(seed, size) for seed, size in enumerate(SIZES * 2)]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_one_export_matches_at_every_size(export_demo, demo_model, precision):
+    detector = strict_detector(read_model(export_demo(precision)), "cpu")
+    assert_matches(Reference(demo_model), detector, IMAGES, precision)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_the_graph_meets_its_contract(export_demo, precision):
+    file = read_model(export_demo(precision))
+    model = onnx.load_from_string(file.data)
+    operators = {node.op_type for node in model.graph.node}
+    assert {(entry.domain, entry.version) for entry in model.opset_import} == {("", 18)}
+    assert not operators & {"If", "Loop", "NonZero", "NonMaxSuppression", "BatchNormalization"}
+    assert [value.name for value in (*model.graph.input, *model.graph.output)] == [
+        *INPUTS,
+        *OUTPUTS,
+    ]
+    assert b"site-packages" not in file.data
+    shapes = layouts(file.spec, 3, (256, 288))
+    for name, values in cpu_runner(file.data)(made_up_inputs(file.spec, 3, (256, 288))).items():
+        assert (values.shape, values.dtype) == shapes[name]
+        assert np.isfinite(values).all()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_every_node_has_a_cuda_kernel(export_demo, material, precision):
+    assert_cuda_kernels(export_demo(precision), material)
+
+
+def assert_cuda_kernels(path, material):
+    kernels = {}
+    for line in (material / "ort-cuda-kernels.txt").read_text().splitlines()[1:]:
+        ranges = re.findall(r"(\d+)-(\d*):([\w,]*)", line)
+        # The list leaves out some ranges before the latest: the first one stands for those.
+        usable = [kinds for _, last, kinds in ranges if int(last or 99) >= 18]
+        kernels[line.split()[0]] = usable[0].split(",") if usable else []
+    # It also gives one operator for each family that shares its kernels.
+    kernels |= {"Sub": kernels["Add"], "Mul": kernels["Add"], "Unsqueeze": kernels["Squeeze"]}
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    types = {
+        v.name: v.type.tensor_type.elem_type
+        for v in (*graph.input, *graph.value_info, *graph.output)
+    }
+    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    short = {1: "f32", 10: "f16", 6: "i32", 7: "i64", 9: "b"}
+    used = {(n.op_type, short[types[n.input[n.op_type == "Where"]]]) for n in graph.node}
+    assert {(op, kind) for op, kind in used if kind not in kernels.get(op, ())} == set()
+
+
+def test_training_mode_gives_the_same_file_and_the_model_is_unchanged(
+    export_demo, demo_model, tmp_path
+):
+    before, random_state = copy.deepcopy(demo_model.train().state_dict()), torch.get_rng_state()
+    export_onnx(demo_model, path := tmp_path / "m.onnx", CLASS_NAMES)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert path.read_bytes() == export_demo().read_bytes()
+    assert all(module.training for module in demo_model.modules())
+    assert all(parameter.requires_grad for parameter in demo_model.parameters())
+    torch.testing.assert_close(demo_model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("target", ["gpu", "cpu"])
+def test_an_unusual_model_matches(tmp_path, target):
+    """One map with 15 anchors, four channels, odd pooling, and more candidates than NMS sees."""
+    model = tiny(
+        channels=4,
+        classes=15,
+        sizes=((8, 16, 32, 48, 64),),
+        ratios=(0.1, 1, 10),
+        pool=MultiScaleRoIAlign(["0"], (5, 14), 3),
+        rpn_pre_nms_top_n_test=1000,
+        rpn_post_nms_top_n_test=600,
+        box_score_thresh=0.01,
+        box_nms_thresh=0.1,
+        box_detections_per_img=500,
+    )
+    export_onnx(model, path := tmp_path / "m.onnx", target=target)
+    images = [np.dstack([image, image[::-1, :, 0]]) for image in IMAGES[:5]]
+    detector = Detector(path, "cpu", max_batch=2)
+    assert_matches(Reference(model), detector, images)
+    outputs = detector.backend.runner(made_up_inputs(detector.spec, 2, (96, 128)))
+    assert (outputs["status"] & 2).all()
+
+
+def test_a_chain_of_boxes_gets_torchvisions_answer_from_the_graph(tmp_path):
+    """Anchors in a row, each overlapping only the next, with scores that fall along it."""
+    backbone = nn.Sequential(nn.AvgPool2d(8))
+    backbone.out_channels = 3
+    settings = {"min_size": 8, "max_size": 800, "size_divisible": 8, "rpn_nms_thresh": 0.4}
+    model = tiny(backbone, sizes=((24,),), ratios=(1,), **settings).requires_grad_(False)
+    head = model.rpn.head
+    for parameter in head.parameters():
+        parameter.zero_()
+    head.conv[0][0].weight[0, 0, 1, 1] = head.cls_logits.weight[0, 0] = 1
+    ramp = np.linspace(255, 140, 100).repeat(8)[None, :, None] * np.ones((8, 1, 3))
+    export_onnx(model, path := tmp_path / "m.onnx", image_size=(8, 800))
+    detector = Detector(path, "cpu")
+    first_run = detector.backend.run(
+        [detector._prepare(ramp.astype("uint8"), False, None)[1].data], None, None
+    )
+    assert first_run["status"].item() & 1
+    assert assert_matches(Reference(model), detector, [ramp.astype("uint8")]).share == 1
+    assert [d.dim_value for d in onnx.load(path).graph.input[0].type.tensor_type.shape.dim] == [
+        0,
+        3,
+        8,
+        800,
+    ]
+
+
+@pytest.mark.parametrize("target", ["gpu", "cpu"])
+def test_an_rpn_that_rejects_everything_gives_no_boxes(tmp_path, target, caplog):
+    with caplog.at_level("INFO", "frcnn"):
+        export_onnx(
+            tiny(rpn_score_thresh=1.1), path := tmp_path / "m.onnx", target=target, check=IMAGES[:1]
+        )
+    assert "proves nothing" in caplog.text
+    detector = Detector(path, "cpu")
+    assert detector.predict(IMAGES[0]).boxes.shape == (0, 4)
+    outputs = detector.backend.runner(made_up_inputs(detector.spec, 1, (96, 128)))
+    assert all(np.isfinite(values).all() for values in outputs.values())
+
+
+def test_fp16_survives_a_batch_norm_with_no_eps_and_a_tiny_variance(tmp_path, demo_model):
+    conv, norm = demo_model.backbone.body.stem[:2]
+    with torch.no_grad():
+        shrink = (1e-10 / (norm.running_var + norm.eps)).sqrt()
+        conv.weight *= shrink[:, None, None, None]
+        norm.running_mean *= shrink
+        norm.running_var.fill_(1e-10)
+    norm.eps = 1e-30  # PyTorch's own batch norm refuses an exact zero.
+    export_onnx(demo_model, path := tmp_path / "m.onnx", precision="fp16")
+    assert_matches(Reference(demo_model), strict_detector(read_model(path), "cpu"), IMAGES, "fp16")
+
+
+def test_an_fp16_overflow_is_caught_though_a_cpu_would_hide_it(tmp_path):
+    model = tiny().requires_grad_(False)
+    model.backbone[0][1].weight *= 4e4
+    model.backbone[0][1].bias *= 4e4
+    model.backbone[1][0].weight /= 4e4
+    (path := tmp_path / "m.onnx").write_text("earlier")
+    with pytest.raises(FrcnnError, match="overflow in fp16"):
+        export_onnx(model, path, precision="fp16")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_an_overflow_at_run_time_is_an_error(export_demo):
+    detector = strict_detector(read_model(export_demo("fp16")), "cpu")
+    run = detector.backend.runner
+    detector.backend.runner = lambda inputs: run(inputs | {"images": inputs["images"] * 3e4})
+    with pytest.raises(FrcnnError, match="overflowed"):
+        detector.predict(IMAGES[0])
+
+
+def test_a_wrong_graph_is_not_written_even_if_it_finds_nothing(tmp_path, monkeypatch):
+    def faulty(model, precision):
+        model.roi_heads.box_predictor.bbox_pred.weight *= 1.01
+        return freeze(model, precision)
+
+    freeze = onnx_file.freeze
+    monkeypatch.setattr(onnx_file, "freeze", faulty)
+    with pytest.raises(FrcnnError, match="box offsets differ"):
+        export_onnx(tiny(box_score_thresh=1.0), tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+class Swin(nn.Module):
+    out_channels = 16
+
+    def __init__(self):
+        super().__init__()
+        self.patches = nn.Conv2d(3, 16, 32, 32)
+        self.block = SwinTransformerBlock(16, 2, [7, 7], [3, 3])
+
+    def forward(self, x):
+        return self.block(self.patches(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class OneOddSize(nn.Module):
+    out_channels = 16
+
+    def __init__(self):
+        super().__init__()
+        self.body = one_map_backbone()
+
+    def forward(self, x):
+        return self.body(x) * (2 if x.shape[2] == 160 and x.shape[3] == 96 else 1)
+
+
+def test_a_backbone_that_branches_on_one_size_is_caught(tmp_path):
+    with pytest.raises(FrcnnError, match="--image-size"):
+        export_onnx(tiny(OneOddSize()), tmp_path / "m.onnx")
+
+
+def test_swin_asks_for_a_camera_and_then_matches(tmp_path):
+    model, path = tiny(Swin(), sizes=((64, 128),), min_size=256, max_size=448), tmp_path / "m.onnx"
+    with pytest.raises(FrcnnError, match="--image-size"):
+        export_onnx(model, path)
+    export_onnx(model, path, image_size=(320, 256))
+    assert_matches(Reference(model), Detector(path, "cpu"), [scene(0, (320, 256))])
+    with pytest.raises(FrcnnError, match="448x192"):
+        Detector(path, "cpu").predict(scene(0, (448, 192)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--precision", "int8"], "needs --calibration"),
+        (["--precision", "fp16", "--target", "cpu"], "gains nothing"),
+        (["--classes", "a,b"], "needs 3 class names"),
+        (["--check", "nowhere"], "nowhere does not exist"),
+        (["--anchor-sizes", "8,16"], "2 groups, and the model has 4"),
+    ],
+)
+def test_bad_options_are_refused(tmp_path, options, message):
+    assert message in run("export", "demo", "-o", tmp_path / "m.onnx", *options, code=1).stderr
+
+
+def test_verify_passes_a_match_and_shows_a_mismatch(export_demo, photos, tmp_path):
+    assert "(100.0%" in run("verify", "demo", export_demo(), photos).stdout
+    assert "fp16 rule" in run("verify", export_demo(), export_demo("fp16"), photos).stdout
+    wrong = run(
+        "verify", "demo", export_demo(), photos, "--min-size", 200, "--draw", tmp_path, code=1
+    )
+    assert "missing, the strongest being" in wrong.stdout
+    assert len(list(tmp_path.iterdir())) == 5
+    (blank := tmp_path / "blank.ppm").write_bytes(b"P6 64 48 255 " + bytes(64 * 48 * 3))
+    assert "proves nothing" in run("verify", "demo", export_demo(), blank, code=1).stdout
+
+
+def test_fp16_on_a_cpu_is_computed_in_float(export_demo):
+    found = Detector(export_demo("fp16"), "cpu").predict(IMAGES[0])
+    assert_same(found, Detector(export_demo(), "cpu").predict(IMAGES[0]), 0.01)

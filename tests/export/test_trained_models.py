@@ -1,0 +1,115 @@
+"""Real models on real photos."""
+
+import json
+
+import pytest
+
+from frcnn import Detector, FrcnnError
+from frcnn.datasets import load_dataset
+from frcnn.evaluation.accuracy import average_precision
+from frcnn.evaluation.agreement import RULES, Agreement
+from frcnn.evaluation.strict import strict_detector
+from frcnn.export import export_onnx
+from frcnn.export.anchor_check import check_anchors
+from frcnn.models.reference import Reference
+from frcnn.models.settings import Settings, apply_settings, read_settings
+from frcnn.runtime.inputs import find_images
+from frcnn.runtime.model_files import read_model
+from tests.helpers import assert_matches, scene
+
+AP_LOST = {"fp32": 0.05, "fp16": 0.3, "int8": 1.0}
+
+
+@pytest.fixture(scope="module")
+def datasets(material, references):
+    labels = material / "data/coco/instances.json"
+    names = {item["id"]: item["name"] for item in json.loads(labels.read_text())["categories"]}
+    coco = load_dataset(labels).for_classes([names.get(label, "-") for label in range(1, 91)])
+    cells = load_dataset(material / "data/bccd", "test").for_classes(references.CELL_CLASSES)
+    return {"cells": cells, "coco_small": coco, "coco": coco}
+
+
+@pytest.fixture(scope="module")
+def truth(references, datasets):
+    """torchvision's detections, worked out once for each model."""
+    known = {}
+
+    def detections(name):
+        if name not in known:
+            reference = Reference(getattr(references, name)())
+            known[name] = [reference.predict(sample.path) for sample in datasets[name].samples]
+        return known[name]
+
+    return detections
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "target"),
+    [
+        ("cells", "fp32", "gpu"),
+        ("cells", "fp16", "gpu"),
+        ("cells", "fp32", "cpu"),
+        ("cells", "int8", "cpu"),
+        ("coco_small", "fp32", "gpu"),
+    ],
+)
+def test_an_export_meets_its_row_of_the_table(
+    references, datasets, truth, material, tmp_path, name, precision, target
+):
+    calibration = None
+    if precision == "int8":
+        calibration = [
+            sample.path for sample in load_dataset(material / "data/bccd", "val").samples[:32]
+        ]
+    model, samples = getattr(references, name)(), datasets[name].samples
+    export_onnx(
+        model,
+        path := tmp_path / "m.onnx",
+        precision=precision,
+        target=target,
+        calibration=calibration,
+    )
+    found = strict_detector(read_model(path), "cpu").predict_batch([s.path for s in samples])
+    agreement = Agreement(RULES[precision])
+    for comparison in zip(samples, truth(name), found, strict=True):
+        agreement.add(*comparison)
+    assert agreement.holds, agreement.summary()
+    lost = average_precision(samples, truth(name)) - average_precision(samples, found)
+    assert lost <= AP_LOST[precision]
+
+
+def test_resnet_50_at_800_pixels_matches_with_every_rewrite(references, datasets, tmp_path):
+    export_onnx(model := references.coco(), path := tmp_path / "m.onnx", target="cpu")
+    images = [sample.path for sample in datasets["coco"].samples[:3]]
+    assert_matches(Reference(model), Detector(path), images)
+
+
+def scaled(model, factor):
+    sizes = read_settings(model).anchor_sizes
+    apply_settings(model, Settings(anchor_sizes=tuple(tuple(x * factor for x in g) for g in sizes)))
+    return model
+
+
+@pytest.mark.parametrize("factor", [0.5, 2])
+@pytest.mark.parametrize(
+    ("name", "right"), [("cells", "16,32,64,128,256"), ("coco_small", "32,64,128,256,512")]
+)
+def test_wrong_anchors_fail_the_export_and_the_right_ones_are_named(
+    references, datasets, tmp_path, name, right, factor
+):
+    images = [sample.path for sample in datasets[name].samples[:8]]
+    with pytest.raises(FrcnnError, match=f"--anchor-sizes {right}\\."):
+        export_onnx(scaled(getattr(references, name)(), factor), tmp_path / "m.onnx", check=images)
+
+
+@pytest.mark.parametrize("name", ["cells", "coco_small"])
+def test_right_anchors_are_accepted_whatever_the_images(references, material, name, caplog):
+    model = getattr(references, name)()
+    for folder in ("coco/images", "bccd/JPEGImages", "voc/JPEGImages"):
+        first, *others = find_images(material / "data" / folder)[:4]
+        check_anchors(model, [first])
+        check_anchors(model, others)
+    with caplog.at_level("INFO", "frcnn"):
+        caplog.clear()
+        check_anchors(model, [scene() * 0])
+    assert "too little to judge" in caplog.text

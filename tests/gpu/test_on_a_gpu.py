@@ -1,0 +1,123 @@
+"""The real tests of each GPU backend that is installed: `pytest -m gpu`."""
+
+import importlib.util
+import itertools
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from frcnn import Detector
+from frcnn.datasets.scenes import CLASS_NAMES
+from frcnn.export import build_engine
+from frcnn.models.backend import torch_detector
+from frcnn.models.demo import demo
+from frcnn.models.reference import Reference
+from frcnn.runtime.backends.onnx_runtime import has_cuda_provider
+from frcnn.runtime.contract import Status
+from frcnn.runtime.cuda.driver import gpu_names
+from tests.helpers import assert_matches, assert_same, run, scene
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not gpu_names(), reason="there is no GPU")]
+SIZES = [(480, 640), (333, 500), (1080, 1920), (400, 1600), (640, 480)]
+
+
+@pytest.fixture(
+    scope="module",
+    params=itertools.product(["torch", "onnxruntime", "tensorrt"], ["fp32", "fp16"]),
+    ids="-".join,
+)
+def on_gpu(request, export_demo, tmp_path_factory):
+    name, precision = request.param
+    if name == "torch":
+        opened = torch_detector(demo(), CLASS_NAMES, device="cuda", precision=precision)
+    elif name == "onnxruntime" and has_cuda_provider():
+        opened = Detector(export_demo(precision), "cuda")
+    elif name == "tensorrt" and any(map(importlib.util.find_spec, ["tensorrt", "tensorrt_rtx"])):
+        path = tmp_path_factory.mktemp("engine") / "demo.engine"
+        build_engine(export_demo(precision), path, max_batch=4)
+        opened = Detector(path)
+    else:
+        pytest.skip(f"{name} is not installed for the GPU")
+    with opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return Reference(demo())
+
+
+def test_it_matches_torchvision(on_gpu, reference):
+    images = [scene(seed, size) for seed, size in enumerate(SIZES * 4)]
+    assert_matches(reference, on_gpu, images, on_gpu.spec.precision)
+
+
+def test_batches_match_torchvision(on_gpu, reference):
+    images = [scene(seed) for seed in range(24)]
+    results = iter(on_gpu.predict_batch(images))
+    replay = type("Replay", (), {"predict": lambda self, image: next(results)})()
+    assert_matches(reference, replay, images, on_gpu.spec.precision)
+
+
+def test_more_sizes_than_there_are_graphs(on_gpu, reference):
+    sizes = [(side, 448) for side in range(64, 257, 32)] + [(256, w) for w in range(256, 449, 32)]
+    images = [scene(i, size) for i, size in enumerate(sizes + [size[::-1] for size in sizes])]
+    first = on_gpu.predict(images[0])
+    on_gpu.predict_batch([image for image in images for _ in range(5)])
+    assert_matches(reference, on_gpu, images, on_gpu.spec.precision)
+    assert_same(on_gpu.predict(images[0]), first, 1e-3)
+
+
+def test_eight_threads_get_the_serial_results(on_gpu):
+    images = [scene(seed, size) for seed, size in enumerate(SIZES)]
+    serial = [on_gpu.predict(image) for image in images]
+    with ThreadPoolExecutor(8) as pool:
+        for found, expected in zip(pool.map(on_gpu.predict, images * 40), itertools.cycle(serial)):
+            assert_same(found, expected)
+
+
+def test_the_host_can_finish_both_stages_of_nms(on_gpu, monkeypatch):
+    expected, real = on_gpu.predict(scene()), on_gpu.backend.run
+
+    def unsettled(batch, suppressed, stages):
+        stage = Status.PROPOSALS_UNSETTLED if suppressed is None else Status.DETECTIONS_UNSETTLED
+        return real(batch, suppressed, stages) | {"status": np.int32([[stage]])}
+
+    monkeypatch.setattr(on_gpu.backend, "always_details", True)
+    monkeypatch.setattr(on_gpu.backend, "run", unsettled)
+    assert_same(on_gpu.predict(scene()), expected, 1e-5)
+
+
+def test_frames_on_the_gpu_give_the_same_result(on_gpu):
+    expected = on_gpu.predict(scene())
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # The frame is not ready when it is handed over.
+        planar = torch.from_numpy(scene()).cuda(non_blocking=True).permute(2, 0, 1).contiguous()
+        assert_same(on_gpu.predict(planar.permute(1, 2, 0)), expected)
+    interface = planar.permute(1, 2, 0).__cuda_array_interface__
+    assert_same(
+        on_gpu.predict(type("Array", (), {"__cuda_array_interface__": interface})), expected
+    )
+
+
+def test_memory_is_flat_over_many_frames(on_gpu):
+    def used_after(count):
+        for _ in range(count):
+            on_gpu.predict(pixels)
+        with on_gpu.backend.gpu.current():
+            return on_gpu.backend.gpu.used_memory()
+
+    pixels = scene()
+    warm = used_after(20)
+    assert used_after(2000) <= warm
+
+
+def test_training_in_mixed_precision_gives_a_usable_checkpoint(belt_voc, tmp_path):
+    pytest.importorskip("matplotlib")
+    checkpoint = tmp_path / "m.safetensors"
+    run("train", belt_voc, "--init", "demo", "--epochs", 8, "--device", "cuda", "-o", checkpoint)
+    report = run("eval", checkpoint, belt_voc, "--json").stdout
+    assert json.loads(report)["AP50"] > 50

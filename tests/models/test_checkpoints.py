@@ -1,0 +1,243 @@
+import argparse
+import collections
+import logging
+import os
+import pathlib
+import shlex
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from torchvision.models import get_model, mobilenet_v2
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+
+from frcnn import FrcnnError
+from frcnn.cli.options import class_names
+from frcnn.models.backend import torch_detector
+from frcnn.models.demo import WEIGHTS
+from frcnn.models.reference import Reference
+from frcnn.models.settings import DEFAULTS, STOCK, Settings, read_settings
+from frcnn.models.sources import load_source
+from tests.helpers import STORED, assert_matches, assert_same, run, scene
+from tests.torch_helpers import enliven, stock
+
+SMALL = Settings(min_size=96, max_size=160, proposals=30)
+OPTIONS = {"min_size": 96, "max_size": 160, "rpn_post_nms_top_n_test": 30}
+IMAGE = scene(0, (120, 160))
+
+
+class Hyperparameters(dict):
+    pass
+
+
+def prefixed(prefix, weights):
+    return {prefix + name: tensor for name, tensor in weights.items()}
+
+
+def old_names(weights):
+    renames = [(f"_blocks.{i}.0.", f"_blocks.{i}.") for i in range(4)]
+    if "rpn.head.conv.1.0.weight" in weights:  # The second version came after the renaming.
+        return weights
+    for new, old in [*renames, ("rpn.head.conv.0.0.", "rpn.head.conv.")]:
+        weights = {name.replace(new, old): tensor for name, tensor in weights.items()}
+    return weights
+
+
+COMPANIONS = {
+    "args": argparse.Namespace(lr=0.1, data=pathlib.Path("data"), device=torch.device("cpu")),
+    "best": np.float64(0.5),
+    "history": [np.arange(3), collections.deque([1.0]), {1, 2}],
+    "optimizer": {"state": {0: {"momentum_buffer": torch.zeros(3)}}, "param_groups": [{"lr": 1}]},
+}
+WRITERS = {
+    "state dict": lambda w, path: torch.save(w, path),
+    "safetensors": lambda w, path: save_file(w, path),
+    "torchvision's scripts": lambda w, path: torch.save({"model": w, **COMPANIONS}, path),
+    "pipeline": lambda w, path: torch.save({"model_state_dict": w, "data": {"NC": 4}}, path),
+    "old names and format": lambda w, path: torch.save(
+        {"model": old_names(w), **COMPANIONS}, path, _use_new_zipfile_serialization=False
+    ),
+    "Lightning": lambda w, path: torch.save(
+        {"state_dict": prefixed("model.model.", w), "hyper_parameters": Hyperparameters(a=1)},
+        path,
+        pickle_protocol=4,
+    ),
+    "compiled and parallel": lambda w, path: torch.save(prefixed("module._orig_mod.", w), path),
+}
+
+
+def resnet18():
+    torch.manual_seed(0)
+    backbone = resnet_fpn_backbone(
+        backbone_name="resnet18", weights=None, norm_layer=nn.BatchNorm2d
+    )
+    return enliven(FasterRCNN(backbone, 4, **OPTIONS))
+
+
+@pytest.fixture(scope="module")
+def weights():
+    return resnet18().state_dict()
+
+
+def load(path, **options):
+    return load_source(str(path), DEFAULTS | SMALL, **options)
+
+
+@pytest.mark.parametrize("arch", [*STOCK, "resnet18"])
+def test_every_kind_of_checkpoint_matches_torchvision(arch, tmp_path):
+    model = stock(arch, **OPTIONS) if arch in STOCK else resnet18()
+    reference, path = Reference(model), tmp_path / "checkpoint"
+    expected = reference.predict(IMAGE)
+    for write in WRITERS.values():
+        write(model.state_dict(), path)
+        loaded = load_source(
+            str(path), SMALL, arch=arch if arch in STOCK else next(iter(STOCK))
+        ).model
+        assert read_settings(loaded) == read_settings(model)
+        assert_same(Reference(loaded).predict(IMAGE), expected, 1e-3)
+    assert_matches(reference, torch_detector(loaded, device="cpu"), [IMAGE])
+
+
+def test_the_tutorials_one_map_mobilenet_is_rebuilt(tmp_path):
+    torch.manual_seed(0)
+    backbone = mobilenet_v2().features
+    backbone.out_channels = 1280
+    anchors = AnchorGenerator(((32, 64, 128, 256, 512),), ((0.5, 1, 2),))
+    model = enliven(FasterRCNN(backbone, 2, rpn_anchor_generator=anchors, **OPTIONS))
+    torch.save(model.state_dict(), path := tmp_path / "m.pth")
+    loaded = load_source(
+        str(path), DEFAULTS | SMALL | Settings(anchor_sizes=((32, 64, 128, 256, 512),))
+    )
+    assert_matches(Reference(model), Reference(loaded.model), [IMAGE])
+
+
+def test_half_weights_and_mask_heads_are_taken_for_their_boxes(tmp_path, caplog):
+    model = get_model("maskrcnn_resnet50_fpn", weights_backbone=None, num_classes=3).half()
+    torch.save(model.state_dict(), path := tmp_path / "mask.pth")
+    with caplog.at_level(logging.INFO, "frcnn"):
+        loaded = load(path).model
+    assert "boxes only" in caplog.text
+    assert torch.equal(loaded.rpn.head.cls_logits.weight, model.rpn.head.cls_logits.weight.float())
+
+
+def test_of_two_sets_of_weights_it_says_which_it_took(tmp_path, weights, caplog):
+    ema = {name: tensor * 0 for name, tensor in weights.items()}
+    torch.save(
+        {"model_ema": prefixed("module.", ema), "model": weights}, path := tmp_path / "m.pth"
+    )
+    with caplog.at_level(logging.INFO, "frcnn"):
+        assert load(path).model.rpn.head.cls_logits.weight.any()
+    assert "under 'model'. --weights-key can choose: model_ema.module" in caplog.text
+    assert not load(path, weights_key="model_ema.module").model.rpn.head.cls_logits.weight.any()
+
+
+def test_class_names_come_from_the_file_unless_they_are_given(tmp_path, weights):
+    data = {"CLASSES": ["__background__", "a", "b", "c"]}
+    torch.save({"model_state_dict": weights, "data": data}, path := tmp_path / "m.pth")
+    assert load(path).class_names == ("a", "b", "c")
+    assert load(path, class_names=["background", "x", "y", "z"]).class_names == ("x", "y", "z")
+    assert "--min-size 640" in run("export", path, "-o", tmp_path / "m.onnx", code=1).stderr
+
+
+def test_torchgeos_file_gets_its_own_hint(tmp_path, weights):
+    content = {
+        "state_dict": prefixed("model.", weights),
+        "hyper_parameters": {"model": "faster-rcnn"},
+    }
+    torch.save(content, path := tmp_path / "m.ckpt")
+    message = run("export", path, "-o", tmp_path / "m.onnx", code=1).stderr
+    assert "--no-resize --image-mean 0 --image-std 1" in message
+
+
+def test_anchors_and_sizes_are_never_guessed(tmp_path, belt_voc):
+    model = stock("fasterrcnn_mobilenet_v3_large_fpn", **OPTIONS)
+    torch.save(model.state_dict(), path := tmp_path / "my model; rm.pth")
+    message = run("export", path, "-o", tmp_path / "m.onnx", "--min-size", 96, code=1).stderr
+    commands = [shlex.split(line) for line in message.splitlines() if "--arch" in line]
+    assert [words[6] for words in commands] == [name for name in STOCK if "mobile" in name]
+    assert all(words[2] == str(path) for words in commands)
+    printed = run("anchors", belt_voc, "--model", path, *commands[1][5:]).stderr
+    assert "--min-size 96 --max-size 640" in printed
+    assert not (tmp_path / "m.onnx").exists()
+
+
+class Payload:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return os.mkdir, (self.folder,)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_loading_never_runs_a_pickles_code(tmp_path, weights, zipped):
+    path, trap = tmp_path / "m.pth", tmp_path / "ran"
+    torch.save(
+        {"model": weights, "x": Payload(str(trap))}, path, _use_new_zipfile_serialization=zipped
+    )
+    assert isinstance(load(path).model, FasterRCNN)
+    assert not trap.exists()
+
+
+def test_a_whole_pickled_model_gets_the_two_lines_that_save_its_weights(
+    tmp_path, demo_model, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    torch.save(demo_model, "whole.pth")
+    with pytest.raises(FrcnnError, match="whole pickled model") as caught:
+        load("whole.pth")
+    exec("\n".join(map(str.strip, str(caught.value).splitlines()[-2:])), {"torch": torch})
+    loaded = load_source("weights.pth", read_settings(demo_model)).model
+    assert_same(Reference(loaded).predict(IMAGE), Reference(demo_model).predict(IMAGE), 1e-4)
+
+
+def test_bad_checkpoints_are_named(tmp_path, weights):
+    path = tmp_path / "m.pth"
+    lacking = {name: tensor for name, tensor in weights.items() if "layer2.1.conv2" not in name}
+    for content, message in (
+        ({"a": torch.ones(1)}, "holds no torchvision"),
+        (lacking, "Missing key"),
+    ):
+        torch.save(content, path)
+        with pytest.raises(FrcnnError, match=message):
+            load(path)
+    for data in (path.read_bytes()[:5000], WEIGHTS.read_bytes()[:50_000], b"just some text"):
+        path.write_bytes(data)
+        with pytest.raises(FrcnnError, match="cut short"):
+            load(path)
+
+
+def test_a_stored_format_1_checkpoint_still_opens(tmp_path, demo_model):
+    header = (STORED / "checkpoint-format-1.json").read_text()
+    save_file(
+        demo_model.state_dict(), path := tmp_path / "m.safetensors", {"frcnn.checkpoint": header}
+    )
+    loaded = load_source(str(path))
+    assert loaded.class_names == ("washer", "nut", "bolt")
+    assert_same(Reference(loaded.model).predict(IMAGE), Reference(demo_model).predict(IMAGE), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "content", [b"a b\nc", b"\xef\xbb\xbfa b\r\nc\r\n", b"\n a b \n\nc\n\n", b"a b\rc"]
+)
+def test_class_files_as_people_save_them(tmp_path, content):
+    (path := tmp_path / "classes.txt").write_bytes(content)
+    assert class_names(str(path)) == class_names("a b, c") == ["a b", "c"]
+
+
+def test_functions_in_files_and_modules_are_sources(tmp_path):
+    (tmp_path / "beside_it.py").write_text("from frcnn.models.demo import demo")
+    code = "from beside_it import demo\ndef build(): return demo()\ndef broken(): 1 / 0"
+    (path := tmp_path / "model.py").write_text(code)
+    for source in (f"{path}:build", "frcnn.models.demo:demo"):
+        assert isinstance(load_source(source).model, FasterRCNN)
+    problems = {"broken": "ZeroDivisionError", "absent": "no function named absent"}
+    for function, message in problems.items():
+        with pytest.raises(FrcnnError, match=message):
+            load_source(f"{path}:{function}")
+    with pytest.raises(FrcnnError, match="expected a checkpoint file"):
+        load_source("resnet")

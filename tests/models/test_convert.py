@@ -1,0 +1,166 @@
+"""Our model in PyTorch, made from torchvision models of many kinds."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torchvision.models import get_model
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
+from torchvision.ops import MultiScaleRoIAlign
+
+from frcnn import Detector, FrcnnError
+from frcnn.models import from_torchvision, roi_heads
+from frcnn.models.backend import _runner, torch_detector
+from frcnn.models.freeze import freeze
+from frcnn.models.reference import Reference
+from frcnn.models.settings import Settings, apply_settings
+from frcnn.runtime.backends.host import HostBackend
+from tests.helpers import assert_matches, scene
+from tests.torch_helpers import one_map_backbone, tiny
+
+IMAGES = [scene(0, (120, 160)), scene(1, (200, 131))]
+
+
+class PreActivation(nn.Module):
+    """Its convolution feeds a batch norm and a skip connection, so the two must not be folded."""
+
+    out_channels = 8
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 8, 8, 8), nn.BatchNorm2d(8)
+
+    def forward(self, x):
+        x = self.conv(x)
+        return x + self.norm(x).relu()
+
+
+def fpn(name="resnet18", **options):
+    return resnet_fpn_backbone(
+        backbone_name=name, weights=None, norm_layer=nn.BatchNorm2d, **options
+    )
+
+
+def with_settings(model, **settings):
+    apply_settings(model, Settings(**settings))
+    return model
+
+
+FIVE = ((8,), (16,), (32,), (64,), (128,))
+MODELS = {
+    "ResNet-101, custom anchors": lambda: tiny(fpn("resnet101"), sizes=FIVE),
+    "a pyramid that skips a stride": lambda: tiny(fpn(returned_layers=[1, 3]), sizes=FIVE[:3]),
+    "the finest level dropped": lambda: with_settings(tiny(fpn(), sizes=FIVE), drop_levels=1),
+    "one class": lambda: tiny(classes=1),
+    "fixed_size": lambda: tiny(fixed_size=(150, 90)),
+    "no padding": lambda: tiny(size_divisible=1),
+    "no resizing": lambda: with_settings(tiny(), resize=False, max_size=256),
+    "other thresholds": lambda: tiny(
+        rpn_score_thresh=0.6, rpn_nms_thresh=0.4, box_score_thresh=0.2, box_nms_thresh=0.8
+    ),
+    "other box weights": lambda: tiny(bbox_reg_weights=(1, 2, 3, 4), box_detections_per_img=2000),
+    "one mean and std": lambda: tiny(image_mean=[0.5], image_std=[0.2]),
+    "a norm that cannot be folded": lambda: tiny(PreActivation()),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_matches_torchvision(name):
+    model = MODELS[name]()
+    assert_matches(Reference(model), torch_detector(model, device="cpu"), IMAGES)
+
+
+@pytest.mark.parametrize("channels", [1, 4])
+def test_other_numbers_of_channels_are_all_used(channels):
+    model = tiny(channels=channels)
+    pixels = np.dstack([IMAGES[0], IMAGES[0][::-1, :, 0]])[..., -channels:]
+    expected = model([torch.from_numpy(pixels.copy()).permute(2, 0, 1) / 255])[0]
+    found = torch_detector(model, device="cpu").predict(pixels)
+    np.testing.assert_allclose(found.boxes, expected["boxes"].detach(), atol=0.01)
+    if channels == 4:
+        with pytest.raises(FrcnnError, match="takes 4 channels"):
+            torch_detector(model, device="cpu").predict(IMAGES[0])
+
+
+@pytest.mark.parametrize(("rounds", "candidates"), [(1, 1024), (24, 100)])
+def test_the_host_finishes_an_nms_that_hit_its_bounds(rounds, candidates, monkeypatch):
+    monkeypatch.setattr(roi_heads, "NMS_CANDIDATES", candidates)
+    model = tiny(classes=12, box_nms_thresh=0.2, rpn_nms_thresh=0.3)
+    ours = freeze(from_torchvision(model), "fp32")
+    ours.rpn.nms.rounds = ours.roi_heads.nms.rounds = rounds
+    run, statuses = _runner(ours), []
+
+    def watched(inputs):
+        outputs = run(inputs)
+        statuses.append(outputs["status"].item())
+        return outputs
+
+    detector = Detector.from_backend(HostBackend(ours.spec, "test", watched))
+    assert assert_matches(Reference(model), detector, IMAGES).share == 1
+    assert statuses == ([3, 2] if rounds == 1 else [2]) * 2
+
+
+def test_parameters_keep_torchvisions_names(demo_model):
+    assert list(from_torchvision(demo_model).state_dict()) == list(demo_model.state_dict())
+
+
+def test_scales_that_torchvision_cached_from_a_strip_are_not_used(demo_model):
+    reference = Reference(demo_model)
+    demo_model([torch.rand(3, 30, 2000)])
+    assert_matches(reference, torch_detector(demo_model, device="cpu"), [scene()])
+
+
+def test_a_mask_rcnn_gives_its_boxes():
+    model = get_model("maskrcnn_resnet50_fpn", weights_backbone=None, num_classes=3, min_size=64)
+    assert from_torchvision(model).spec.class_names == ("1", "2")
+    assert model.roi_heads.has_mask()
+
+
+class OwnForward(FasterRCNN):
+    def forward(self, images):
+        return super().forward([1 - image for image in images])
+
+
+class OwnResize(GeneralizedRCNNTransform):
+    def resize(self, image, target=None):
+        return image, target
+
+
+def changed(change):
+    change(model := tiny())
+    return model
+
+
+def anchors(*arguments):
+    return changed(lambda m: setattr(m.rpn, "anchor_generator", AnchorGenerator(*arguments)))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: changed(lambda m: setattr(m, "__class__", OwnForward)), "OwnForward.*forward"),
+        (
+            lambda: changed(lambda m: setattr(m.transform, "__class__", OwnResize)),
+            "OwnResize.*resize",
+        ),
+        (lambda: changed(lambda m: setattr(m.rpn, "filter_proposals", print)), "filter_proposals"),
+        (lambda: changed(lambda m: m.roi_heads.register_forward_hook(print)), "forward hook"),
+        (one_map_backbone, r"\(Sequential\) is not torchvision's FasterRCNN"),
+        (lambda: anchors(((32,),), (0.5, 1, 2, 3)), "makes 4 anchors.*predicts 6"),
+        (lambda: anchors(((16, 32),) * 6, (0.5, 1, 2)), "6 groups.*1 feature maps"),
+        (lambda: tiny(rpn_pre_nms_top_n_test=6000), "6000.*3840"),
+        (lambda: tiny(pool=MultiScaleRoIAlign(["0"], 7, 0)), "sampling_ratio=0"),
+        (lambda: changed(lambda m: setattr(m.transform, "max_size", 10**6)), "1 to 8192"),
+    ],
+)
+def test_what_cannot_be_reproduced_is_refused_by_name(make, message):
+    with pytest.raises(FrcnnError, match=message):
+        from_torchvision(make())
+
+
+def test_class_names_must_be_as_many_as_the_classes():
+    with pytest.raises(FrcnnError, match="needs 2 class names, and got 3"):
+        from_torchvision(tiny(), ["a", "b", "c"])

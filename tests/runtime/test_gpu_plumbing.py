@@ -1,0 +1,260 @@
+"""The GPU runtime, as far as it can be tested with no GPU. tests/gpu has the rest."""
+
+import ctypes
+import dataclasses
+import gc
+import itertools
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+pytest.importorskip("cuda.bindings")
+
+from frcnn import Detector, FrcnnError
+from frcnn.export import probe
+from frcnn.runtime.backends import onnx_runtime
+from frcnn.runtime.contract import INPUTS, Layout
+from frcnn.runtime.cuda import backend, driver, kernel
+from frcnn.runtime.device_arrays import DeviceArray
+from frcnn.runtime.images import load_frame
+from frcnn.runtime.model_files import read_model
+from frcnn.runtime.preprocess import preprocess
+from tests.helpers import STORED, STORED_ONNX, assert_same, scene
+from tests.runtime.fake_gpu import FakeDriver, compile_as_c, fake_tensorrt, view
+
+pytestmark = pytest.mark.skipif(
+    bool(driver.gpu_names()), reason="fake handles would reach a driver"
+)
+
+
+@pytest.fixture(scope="module")
+def kernel_in_c(tmp_path_factory):
+    return compile_as_c(tmp_path_factory.mktemp("kernel"))
+
+
+@pytest.fixture
+def gpu(monkeypatch, kernel_in_c):
+    fake = FakeDriver(kernel_in_c)
+    for module in (driver, backend):
+        monkeypatch.setattr(module, "bindings", lambda: fake)
+    yield fake
+    gc.collect()
+    assert not fake.live
+
+
+@pytest.fixture
+def engine(tmp_path, monkeypatch, gpu, request):
+    name = getattr(request, "param", "tensorrt")
+    monkeypatch.setitem(sys.modules, name, fake_tensorrt(gpu, name))
+    (path := tmp_path / "m.engine").write_bytes(b"a plan")
+    info = json.loads((STORED / "engine-format-1.json").read_text()) | {"library": name}
+    (tmp_path / "m.engine.json").write_text(json.dumps(info))
+    return path
+
+
+@pytest.mark.parametrize("architecture", [87, 90])
+def test_the_kernel_compiles_and_is_cached(architecture, monkeypatch):
+    code = kernel.compile_kernel(architecture)
+    assert code.startswith(b"\x7fELF")
+    assert b"preprocess" in code
+    monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcCreateProgram", None)
+    assert kernel.compile_kernel(architecture) == code
+
+
+def test_the_kernel_gives_the_cpus_bits(kernel_in_c):
+    assert kernel_in_c.job_size() == ctypes.sizeof(kernel.Job)
+    rng, stored = np.random.default_rng(0), read_model(STORED_ONNX).spec.transform
+    for _ in range(60):
+        bands, channels = [(3, 3), (4, 3), (1, 3), (1, 1), (4, 4)][rng.integers(5)]
+        mean, std = (tuple(rng.uniform(0.2, 0.6, channels)) for _ in range(2))
+        transform = dataclasses.replace(stored, mean=mean, std=std, min_size=100, max_size=170)
+        dtype = [np.uint8, np.uint16][rng.integers(2)]
+        pixels = rng.integers(
+            np.iinfo(dtype).max + 1, size=(*rng.integers(8, 700, 2), bands), dtype=dtype
+        )
+        pixels = pixels[::-1, ::2] if rng.random() < 0.3 else pixels
+        frame = load_frame(pixels, channels, bgr=rng.random() < 0.5)
+        expected = preprocess(frame, transform)
+        image, size = np.full_like(expected, np.nan), np.zeros(2, np.int32)
+        array = DeviceArray(pixels.ctypes.data, pixels.shape, pixels.strides, "", 0, None)
+        job = kernel.make_job(frame, array, transform, image.ctypes.data, size.ctypes.data)
+        kernel_in_c.launch(ctypes.byref(job), 10_000, 10_000)
+        np.testing.assert_array_equal(image, expected)
+        assert tuple(size) == transform.resized(frame.size)
+
+
+@pytest.mark.parametrize("engine", ["tensorrt", "tensorrt_rtx"], indirect=True)
+def test_data_reaches_the_network_and_comes_back(engine, detector):
+    images = [
+        scene(seed, size) for seed, size in enumerate([(240, 320)] * 3 + [(500, 333), (90, 99)])
+    ]
+    expected = [detector.predict(image) for image in images]
+    with Detector(engine) as opened, ThreadPoolExecutor(8) as pool:
+        results = [*opened.predict_batch(images), *pool.map(opened.predict, images * 3)]
+        opened.predict(images[0], stages=(stages := {}))
+    for found, wanted in zip(results, itertools.cycle(expected)):
+        assert_same(found, wanted, 1e-4)
+    assert {"upload", "preprocess", "network", "download"} <= set(stages)
+    with pytest.raises(FrcnnError, match="closed"):
+        opened.predict(images[0])
+
+
+def test_a_steady_call_is_one_upload_one_kernel_one_graph_and_one_download(engine, gpu):
+    with Detector(engine) as opened:
+        opened.predict(scene(0))
+        gpu.calls.clear()
+        opened.predict(scene(1))
+    assert [name for name in gpu.calls if name != "cuCtxPushCurrent"] == [
+        "cuMemcpyHtoDAsync",
+        "cuEventRecord",
+        "cuStreamWaitEvent",
+        "cuLaunchKernel",
+        "cuGraphLaunch",
+        "cuMemcpyDtoHAsync",
+        "cuStreamSynchronize",
+    ]
+
+
+def test_the_graph_cache_is_bounded(engine, gpu, monkeypatch):
+    monkeypatch.setattr(backend, "MAX_GRAPHS", 3)
+    with Detector(engine) as opened:
+        for width in range(256, 449, 32):
+            opened.predict(scene(0, (256, width)))
+        assert [name for name, _ in gpu.live.values()].count("cuGraphInstantiate") == 3
+
+
+def test_an_unsettled_nms_is_finished_and_leaves_nothing_behind(engine, detector):
+    seen = []
+
+    def unsettle(outputs, suppressed):
+        seen.append(bool(suppressed.any()))
+        outputs["status"][:] = 2 if seen[-1] else 1
+        outputs["boxes"][:] = 0
+
+    with Detector(engine) as opened:
+        opened.predict(scene())
+        sys.modules["tensorrt"].tamper = unsettle
+        for seed in (0, 1):
+            assert_same(opened.predict(scene(seed)), detector.predict(scene(seed)), 1e-5)
+    assert seen == [False, True, False, True]
+
+
+class OnGpuByDlpack:
+    def __init__(self, pixels):
+        self.pixels = pixels
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, stream):
+        return self.pixels.__dlpack__()
+
+
+def on_gpu_by_interface(pixels):
+    return SimpleNamespace(__cuda_array_interface__=pixels.__array_interface__, owner=pixels)
+
+
+@pytest.mark.parametrize("wrap", [OnGpuByDlpack, on_gpu_by_interface])
+def test_frames_on_the_gpu_are_not_copied(engine, gpu, detector, wrap):
+    planar = np.ascontiguousarray(scene().transpose(2, 0, 1)).transpose(1, 2, 0)
+    with Detector(engine) as opened:
+        opened.predict(scene())
+        gpu.calls.clear()
+        for found in opened.stream(wrap(x) for x in (scene(), planar)):
+            assert_same(found, detector.predict(scene()))
+        assert "cuMemcpyHtoDAsync" not in gpu.calls
+        with pytest.raises(FrcnnError, match="float32"):
+            opened.predict(wrap(scene().astype(np.float32)))
+    with pytest.raises(FrcnnError, match="on a GPU"):
+        detector.predict(wrap(scene()))
+
+
+def test_a_failure_at_any_step_frees_what_was_taken(engine, gpu):
+    def use():
+        with Detector(engine) as opened:
+            for size in [(64, 400), (100, 640)]:
+                opened.predict(scene(0, size))
+
+    use()
+    for step in range(1, len(gpu.calls)):  # The last call is closing's own.
+        gpu.calls.clear()
+        gpu.fail_at = step
+        with pytest.raises(FrcnnError, match="OUT_OF_MEMORY"):
+            use()
+        assert not gpu.live, gpu.calls
+
+
+def test_an_engine_for_another_gpu_or_version_says_how_to_rebuild_it(engine):
+    trt = sys.modules["tensorrt"]
+    with pytest.raises(FrcnnError, match="no GPU cuda:3"):
+        Detector(engine, "cuda:3")
+    trt.engine = None
+    with pytest.raises(
+        FrcnnError, match=r"built for Orin, does not load on this Fake.*frcnn build"
+    ):
+        Detector(engine)
+    trt.__version__ = "11.0.0"
+    with pytest.raises(FrcnnError, match=r"10\.3\.0, and this machine has 11\.0\.0.*frcnn build"):
+        Detector(engine)
+
+
+def test_the_probe_passes_a_right_engine_and_fails_a_wrong_one(engine):
+    stored = probe.Probe.from_json(read_model(STORED_ONNX).metadata[probe.METADATA_KEY], "a test")
+    with Detector(engine) as opened:
+        opened.backend.always_details = True
+        assert probe.check_probe(opened.backend, stored)
+        sys.modules["tensorrt"].tamper = lambda outputs, _: outputs["candidate_boxes"].__iadd__(4)
+        with pytest.raises(FrcnnError, match="scored boxes"):
+            probe.check_probe(opened.backend, stored)
+
+
+@pytest.fixture
+def cuda_provider(monkeypatch, gpu):
+    """ONNX Runtime with a CUDA provider that runs on the CPU, at the bound addresses."""
+    ort, run = onnx_runtime.import_onnxruntime(), onnx_runtime.cpu_runner(STORED_ONNX.read_bytes())
+
+    class Binding(dict):
+        def bind_input(self, name, device_type, device_id, element_type, shape, buffer_ptr):
+            self[name] = view(buffer_ptr, Layout(shape, element_type))
+
+        bind_output = bind_input
+
+    class Session:
+        io_binding, providers, graph_ids = Binding, ("CUDAExecutionProvider",), []
+
+        def __init__(self, data, options, providers, enable_fallback):
+            assert int(providers[0][1]["user_compute_stream"]) in gpu.live
+
+        def get_providers(self):
+            return self.providers
+
+        def disable_fallback(self):
+            pass
+
+        def run_with_iobinding(self, binding, options):
+            self.graph_ids.append(options.get_run_config_entry("gpu_graph_id"))
+            for name, values in run({name: binding[name] for name in INPUTS}).items():
+                binding[name][...] = values
+
+    monkeypatch.setattr(ort, "InferenceSession", Session)
+    monkeypatch.setattr(ort, "preload_dlls", lambda: None)
+    monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    return Session
+
+
+def test_the_cuda_provider_gets_a_graph_id_for_each_shape(detector, cuda_provider, monkeypatch):
+    monkeypatch.setattr(onnx_runtime, "MAX_GRAPHS", 2)
+    with Detector(STORED_ONNX) as opened:
+        for size in [(480, 640), (640, 480), (480, 640), (300, 300)]:
+            assert_same(opened.predict(scene(0, size)), detector.predict(scene(0, size)))
+    assert cuda_provider.graph_ids == ["1", "2", "1", "-1"]
+
+
+def test_a_silent_fall_back_to_the_cpu_is_an_error(cuda_provider):
+    cuda_provider.providers = ("CPUExecutionProvider",)
+    with pytest.raises(FrcnnError, match="could not start its CUDA provider"):
+        Detector(STORED_ONNX, "cuda")

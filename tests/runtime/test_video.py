@@ -1,0 +1,121 @@
+import socket
+import threading
+import time
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+
+from frcnn import FrcnnError
+from frcnn.runtime.video import Video, public_name
+from tests.helpers import STORED_ONNX, records, run, scene
+
+NTSC = Fraction(30000, 1001)
+
+
+def write_clip(path, frames, *, codec="libx264", rotation=0, audio=False, stamps=None, **opening):
+    with av.open(str(path), "w", **opening) as file:
+        video = file.add_stream(codec, NTSC)
+        video.height, video.width = frames[0].shape[:2]
+        if rotation:
+            video.set_display_rotation(rotation)
+        sound = file.add_stream("aac", 8000, layout="mono") if audio else None
+        for i, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
+            frame.pts, frame.time_base = stamps[i] if stamps else i, 1 / NTSC
+            file.mux(video.encode(frame))
+        file.mux(video.encode(None))
+        if sound:
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 80_000), "float32"), "fltp", "mono")
+            silence.sample_rate = 8000
+            file.mux([*sound.encode(silence), *sound.encode(None)])
+    return path
+
+
+@pytest.fixture(scope="module")
+def frames():
+    return [scene(seed, (120, 160)) for seed in range(8)]
+
+
+@pytest.mark.parametrize("rotation", [90, 180, 270])
+def test_a_rotated_clip_is_read_and_drawn_upright(tmp_path, frames, rotation):
+    stored = [np.rot90(frame, -rotation // 90) for frame in frames]
+    clip = write_clip(tmp_path / "clip.mp4", stored, rotation=rotation)
+    lines = records(
+        run("predict", STORED_ONNX, clip, "--draw", tmp_path / "out", "--conf", 1).stdout
+    )
+    assert {(line["height"], line["width"]) for line in lines} == {(120, 160)}
+    for video in (clip, tmp_path / "out/clip.mp4"):
+        first = next(iter(Video(video))).pixels
+        assert np.abs(first.astype(int) - frames[0]).mean() < 8
+
+
+def test_times_are_true_and_the_rate_is_written_back(tmp_path, frames):
+    stamps = [0, 1, 2, 3, 4, 5, 150, 151]  # Five seconds of nothing but sound.
+    clip = write_clip(tmp_path / "clip.mp4", frames, audio=True, stamps=stamps)
+    lines = records(run("predict", STORED_ONNX, clip, "--draw", tmp_path / "out").stdout)
+    assert [line["frame"] for line in lines] == list(range(8))
+    assert [line["time"] for line in lines] == pytest.approx([s / NTSC for s in stamps], abs=1e-5)
+    drawn = Video(tmp_path / "out/clip.mp4")
+    assert drawn.rate == NTSC
+    assert [frame.time for frame in drawn] == [stamp / NTSC for stamp in stamps]
+    with av.open(tmp_path / "out/clip.mp4") as file:
+        codec = file.streams.video[0].codec_context
+        assert (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
+
+
+def test_a_webm_with_no_duration_gives_every_frame(tmp_path, frames):
+    clip = write_clip(tmp_path / "c.webm", frames, codec="libvpx", options={"live": "1"})
+    with av.open(clip) as file:
+        assert file.duration is None
+    assert len(list(Video(clip))) == len(frames)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("c.mp4", {"movflags": "+faststart"}), ("c.mkv", {})]
+)
+def test_a_clip_that_is_cut_short_is_not_a_success(tmp_path, frames, name, options):
+    noisy = [np.roll(frames[i % 8], i, 1) for i in range(150)]
+    clip = write_clip(tmp_path / name, noisy, options=options)
+    clip.write_bytes(clip.read_bytes()[: clip.stat().st_size // 2])
+    *good, last = records(run("predict", STORED_ONNX, clip, code=1).stdout)
+    assert 0 < len(good) < 150
+    assert name in last["error"]
+
+
+def test_a_live_source_drops_old_frames(tmp_path, frames):
+    clip = write_clip(tmp_path / "c.ts", frames * 50).read_bytes()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def serve():
+            with server.accept()[0] as connection:
+                connection.sendall(clip)
+
+        threading.Thread(target=serve, daemon=True).start()
+        indices = []
+        for frame in Video(f"tcp://127.0.0.1:{server.getsockname()[1]}"):
+            indices.append(frame.index)
+            time.sleep(0.2)
+    assert indices[-1] == 399
+    assert len(indices) < 200
+
+
+def test_a_urls_secrets_stay_out_of_the_output():
+    assert public_name("rtsp://me:p@ss@camera:554/a?token=1") == "rtsp://camera:554/a"
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"http://me:secret@127.0.0.1:{unused.getsockname()[1]}/feed"
+        assert "secret" not in run("predict", STORED_ONNX, url, code=1).output
+
+
+def test_a_file_that_is_no_video_is_named(tmp_path):
+    (path := tmp_path / "notes.mp4").write_text("not a video")
+    with pytest.raises(FrcnnError, match=r"notes\.mp4"):
+        Video(path)
+
+
+def test_real_clips_give_every_frame(material):
+    for clip in material.glob("data/video/*.mp4"):
+        with av.open(clip) as file:
+            assert sum(1 for _ in Video(clip)) == file.streams.video[0].frames

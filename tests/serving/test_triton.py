@@ -1,0 +1,86 @@
+"""`make test-triton` runs these against a real Triton, in an environment of their own."""
+
+import importlib.util
+import io
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from frcnn import Detector
+from frcnn.runtime.spec import METADATA_KEY
+from tests.helpers import STORED_ONNX, run, scene
+
+NAMES = ['a "quoted" }\nname', "гайка", "import os"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    changed = onnx.load(STORED_ONNX)
+    entry = next(entry for entry in changed.metadata_props if entry.key == METADATA_KEY)
+    entry.value = json.dumps(json.loads(entry.value) | {"class_names": NAMES})
+    onnx.save(changed, path := tmp_path_factory.mktemp("model") / 'odd "name" {.onnx')
+    return path
+
+
+@pytest.fixture(scope="module")
+def address(model, tmp_path_factory):
+    if not importlib.util.find_spec("pytriton"):
+        pytest.skip("nvidia-pytriton is not installed")
+    from tests.serving.triton import serve
+
+    folder = tmp_path_factory.mktemp("triton")
+    run("triton", model, "-o", folder / "repository", "--device", "cpu")
+    with serve(folder / "repository", folder) as listening:
+        yield listening
+
+
+def jpeg(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
+
+
+def test_no_text_of_the_users_reaches_the_config(model, tmp_path):
+    run("triton", model, "-o", tmp_path, "--instances", 3, "--device", "cuda:1")
+    config = (tmp_path / "frcnn/config.pbtxt").read_text()
+    assert "count: 3 kind: KIND_GPU gpus: [1]" in config
+    assert "dynamic_batching" in config
+    assert not any(word in config for word in ("odd", "quoted"))
+    assert "exists already" in run("triton", model, "-o", tmp_path, code=1).stderr
+    assert (
+        "letters, digits" in run("triton", model, "-o", tmp_path, "--name", '../x"', code=1).stderr
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["frcnn"]
+
+
+def test_200_requests_from_8_clients_give_predicts_results(address, model, photos):
+    from tests.serving.triton import ask, grpc
+
+    images = [jpeg(scene(seed, size)) for seed, size in enumerate([(480, 640), (500, 333)] * 4)]
+    images += [jpeg(scene() * 0), b"broken", str(photos / "belt-0.png").encode()]
+    expected = Detector(model, "cpu").predict_batch(images[:9])
+
+    def client(first):
+        with grpc.InferenceServerClient(address) as connection:
+            for i in (number % len(images) for number in range(first, 200, 8)):
+                if i >= len(expected):
+                    with pytest.raises(grpc.InferenceServerException, match="known image format"):
+                        ask(connection, images[i])
+                    continue
+                reply = ask(connection, images[i])
+                np.testing.assert_allclose(reply.as_numpy("boxes")[0], expected[i].boxes, atol=1e-3)
+                np.testing.assert_allclose(
+                    reply.as_numpy("scores")[0], expected[i].scores, atol=1e-5
+                )
+                assert reply.as_numpy("labels")[0].tolist() == expected[i].labels.tolist()
+                assert [name.decode() for name in reply.as_numpy("names")[0]] == expected[i].names
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(client, range(8)))
+    with grpc.InferenceServerClient(address) as connection:
+        assert ask(connection, *images[7:9]).as_numpy("count").tolist() == [[len(expected[7])], [0]]
+        counts = connection.get_inference_statistics("frcnn").model_stats[0]
+    assert counts.execution_count < 200
