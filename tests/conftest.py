@@ -12,6 +12,14 @@ from frcnn import Detector
 from frcnn.datasets.scenes import CLASS_NAMES, make_scene
 from tests.helpers import STORED_ONNX, write_voc
 
+if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
+    # A share of the cores each, or every library would start a thread for every core.
+    _number = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+    _cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(
+        0, _cores[_number :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or _cores
+    )
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):

@@ -13,14 +13,20 @@ from frcnn.datasets.scenes import made_up_image
 def enliven(model, channels=3):
     """Fit the batch norms to real pixels, and scale the last layers so that scores spread out."""
     images = [
-        torch.tensor(made_up_image(i, (96, 128), channels)).permute(2, 0, 1) / 255 for i in (0, 1)
+        torch.tensor(made_up_image(i, (120, 160), channels)).permute(2, 0, 1) / 255
+        for i in range(4)
     ]
+    residual_ends = {
+        f"{name}.block.{len(module.block) - 1}.1"
+        for name, module in model.named_modules()
+        if getattr(module, "use_res_connect", False) and hasattr(module, "block")
+    }
     model.eval()
     for name, module in model.named_modules():
         if isinstance(module, nn.BatchNorm2d):
             module.train().momentum = None
-            # Without this a deep random ResNet is chaotic, which no trained one is.
-            if name.endswith("bn3"):
+            # Without this a deep random network is chaotic, which no trained one is.
+            if name.endswith("bn3") or name in residual_ends:
                 nn.init.constant_(module.weight, 0.1)
     head, predictor = model.rpn.head, model.roi_heads.box_predictor
     spreads = {

@@ -153,11 +153,12 @@ def _build(
         profile.set_shape(name, *shapes)
     config.add_optimization_profile(profile)
 
-    stored = CacheEntry("timing", trt.__name__, trt.__version__, gpu and gpu.name)
-    for blob in (stored.read(), b""):  # A stale cache is refused, and then we start afresh.
-        timings = config.create_timing_cache(blob)
-        if timings is not None and config.set_timing_cache(timings, ignore_mismatch=False):
-            break
+    stored, timings = CacheEntry("timing", trt.__version__, gpu and gpu.name), None
+    if trt.__name__ == "tensorrt":  # TensorRT for RTX times nothing while it builds.
+        for blob in (stored.read(), b""):  # A stale cache is refused, and then we start afresh.
+            timings = config.create_timing_cache(blob)
+            if timings is not None and config.set_timing_cache(timings, ignore_mismatch=False):
+                break
 
     with tqdm(desc="Building", leave=False, disable=None if progress else True) as bar:
         config.progress_monitor = monitor = _monitor(trt, bar, stop)

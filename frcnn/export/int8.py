@@ -79,7 +79,7 @@ def graph_inputs(spec: ModelSpec, images: Sequence[ImageLike]) -> Iterator[Array
 def _detect(
     model: onnx.ModelProto, spec: ModelSpec, images: Sequence[ImageLike]
 ) -> list[Detections]:
-    runner = cpu_runner(model.SerializeToString(), signed_int8=spec.target == "gpu")
+    runner = cpu_runner(model.SerializeToString())
     return Detector.from_backend(HostBackend(spec, "int8", runner)).predict_batch(images)
 
 

@@ -118,7 +118,7 @@ def rewrite_for_cpu(graph: onnx.ModelProto, spec: ModelSpec) -> None:
 def _on_cpu(graph: onnx.ModelProto, spec: ModelSpec) -> HostBackend:
     data = graph.SerializeToString()
     data = widen(data, rounded=True) if spec.precision == "fp16" else data
-    return HostBackend(spec, "export", cpu_runner(data, signed_int8=spec.target == "gpu"))
+    return HostBackend(spec, "export", cpu_runner(data))
 
 
 def _refuse_bad_options(precision: Precision, target: Target, calibration: list[ImageLike]) -> None:

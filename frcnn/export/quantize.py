@@ -83,8 +83,8 @@ def quantize(
 ) -> onnx.ModelProto:
     """A copy of `model` with the nodes named in `layers` in int8, their weights by channel.
 
-    TensorRT takes only signed values around zero. A CPU is faster with unsigned ones, and gets
-    7-bit weights, whose sums cannot saturate on a processor without VNNI.
+    TensorRT takes only signed values around zero. A CPU is faster with unsigned ones. Weights
+    have 7 bits, so that their sums cannot saturate on a processor without VNNI.
     """
     from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
     from onnxruntime.quantization.calibrate import TensorsData
@@ -95,9 +95,9 @@ def quantize(
     root.addHandler(silence := logging.NullHandler())
     try:
         quantizer = QDQQuantizer(
-            onnx.shape_inference.infer_shapes(model),
+            onnx.shape_inference.infer_shapes(model),  # A copy, with the types that it needs.
             per_channel=True,
-            reduce_range=not gpu,
+            reduce_range=True,
             weight_qType=QuantType.QInt8,
             activation_qType=QuantType.QInt8 if gpu else QuantType.QUInt8,
             tensors_range=TensorsData(CalibrationMethod.MinMax, bounds),

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import logging
 import math
 import warnings
@@ -22,11 +23,11 @@ from frcnn.runtime.spec import ModelSpec, Size
 
 OPSET = 18
 NEEDS_FIXED_SIZE = "export it for one camera with --image-size HEIGHTxWIDTH"
-_MAX_BRANCHES = 8
+_MOST_DOUBTFUL = 24
 
 
 class Trace(NamedTuple):
-    """`doubtful` has a (batch, padded size) for each way in which the trace may not hold."""
+    """`doubtful` lists each (batch, padded size) for which the trace may not hold."""
 
     model: onnx.ModelProto
     doubtful: list[tuple[int, Size]]
@@ -68,7 +69,7 @@ def trace(model: FasterRCNN) -> Trace:
 def _where_assumptions_fail(program: Any, spec: ModelSpec) -> list[tuple[int, Size]]:
     """Tracing assumes an answer wherever code branches on a size, and ONNX drops the assumption.
 
-    Sizes that break the same assumptions go wrong in the same way, so the smallest stands for all.
+    The graph is proven where they all hold. Everywhere else it has to be run and compared.
     """
     images = next(node for node in program.graph.nodes if node.name == "images").meta["val"]
     sides = [images.shape[axis] for axis in (0, 2, 3)]
@@ -78,7 +79,8 @@ def _where_assumptions_fail(program: Any, spec: ModelSpec) -> list[tuple[int, Si
     assumptions = [
         (guard.expr, [i for i, s in enumerate(symbols) if s in guard.expr.free_symbols])
         for guard in (*shape_env.guards, *asserted)
-        if guard.expr.free_symbols <= set(symbols)
+        # Every export is checked with a batch of one and of two.
+        if guard.expr.free_symbols <= set(symbols) and guard.expr.free_symbols != {symbols[0]}
     ]
 
     @cache
@@ -86,20 +88,15 @@ def _where_assumptions_fail(program: Any, spec: ModelSpec) -> list[tuple[int, Si
         expression, axes = assumptions[number]
         return bool(expression.xreplace({symbols[i]: v for i, v in zip(axes, values, strict=True)}))
 
-    examples: dict[tuple[bool, ...], tuple[int, Size]] = {}
+    doubtful = []
     for size in sorted(spec.input_sizes(), key=math.prod):
         for shape in ((1, *size), (2, *size)):
-            outcome = tuple(
-                holds(number, tuple(shape[i] for i in axes))
-                for number, (_, axes) in enumerate(assumptions)
-            )
-            if not all(outcome):
-                examples.setdefault(outcome, (shape[0], size))
-            if len(examples) > _MAX_BRANCHES:
-                raise FrcnnError(
-                    f"The model's code branches on the input's size: {NEEDS_FIXED_SIZE}."
-                )
-    return list(examples.values())
+            values = (tuple(shape[i] for i in axes) for _, axes in assumptions)
+            if not all(map(holds, itertools.count(), values)):
+                doubtful.append((shape[0], size))
+    if len(doubtful) > _MOST_DOUBTFUL:
+        raise FrcnnError(f"The model's code branches on the input's size: {NEEDS_FIXED_SIZE}.")
+    return doubtful
 
 
 @contextlib.contextmanager

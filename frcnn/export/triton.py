@@ -65,7 +65,9 @@ def write_repository(
     except OSError as error:
         raise FrcnnError(f"Cannot write {folder}: {first_line(error)}.") from error
     if not re.fullmatch(r"[\w./:\\-]+", str(folder.absolute())):
-        log.warning("Triton hands this path to a shell: mount or move it to one with no spaces or signs.")
+        log.warning(
+            "Triton hands this path to a shell: mount or move it to one with no spaces or signs."
+        )
     return folder
 
 

@@ -66,8 +66,9 @@ class FasterRCNN(nn.Module):
         boxes, scores = self.roi_heads.candidates(logits, deltas, proposals, sizes)
         found = self.roi_heads.select(boxes, scores)
 
-        all_objectness = torch.cat(objectness, 1)
-        total = all_objectness.sum(1, keepdim=True) + logits.flatten(1).sum(1, keepdim=True)
+        # Map by map: TensorRT for RTX cannot compile a sum over all the maps joined.
+        sums = [x.sum(1, keepdim=True) for x in (*objectness, logits.flatten(1))]
+        total = torch.cat(sums, 1).sum(1, keepdim=True)
         finite = (total > -1e38) & (total < 1e38)
         status = (
             proposals.unsettled.int() * Status.PROPOSALS_UNSETTLED.value
@@ -81,7 +82,7 @@ class FasterRCNN(nn.Module):
             rpn_scores,
             boxes,
             scores,
-            all_objectness,
+            torch.cat(objectness, 1),
             torch.cat(rpn_deltas, 1),
             proposals.boxes,
             logits,

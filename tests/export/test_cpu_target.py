@@ -137,7 +137,7 @@ def test_int8_leaves_box_arithmetic_in_float(export_demo, target):
         values = weights.get(node.input[0]) if node.op_type == "DequantizeLinear" else None
         if values is not None and values.ndim > 1:
             assert weights[node.input[1]].shape == values.shape[:1]
-            assert np.abs(values.astype(int)).max() <= (127 if target == "gpu" else 64)
+            assert np.abs(values.astype(int)).max() <= 64
 
 
 @pytest.mark.parametrize("target", ["gpu", "cpu"])
@@ -146,6 +146,7 @@ def test_onnx_runtime_turns_int8_into_integer_kernels(export_demo, target, tmp_p
 
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "o.onnx"), 3
+    options.add_session_config_entry("session.qdqisint8allowed", "1")
     onnxruntime.InferenceSession(export_demo("int8", target), options)
     fused = operators(onnx.load(tmp_path / "o.onnx"))
     assert (fused.count("QLinearConv"), fused.count("QGemm")) == (21, 2)

@@ -63,6 +63,7 @@ def assert_cuda_kernels(path, material):
         kernels[line.split()[0]] = usable[0].split(",") if usable else []
     # It also gives one operator for each family that shares its kernels.
     kernels |= {"Sub": kernels["Add"], "Mul": kernels["Add"], "Unsqueeze": kernels["Squeeze"]}
+    kernels["ReduceMean"] = kernels["ReduceSum"]
     graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
     types = {
         v.name: v.type.tensor_type.elem_type
@@ -137,10 +138,10 @@ def test_a_chain_of_boxes_gets_torchvisions_answer_from_the_graph(tmp_path):
 
 @pytest.mark.parametrize("target", ["gpu", "cpu"])
 def test_an_rpn_that_rejects_everything_gives_no_boxes(tmp_path, target, caplog):
+    model = tiny()
+    model.rpn.score_thresh = 1.1
     with caplog.at_level("INFO", "frcnn"):
-        export_onnx(
-            tiny(rpn_score_thresh=1.1), path := tmp_path / "m.onnx", target=target, check=IMAGES[:1]
-        )
+        export_onnx(model, path := tmp_path / "m.onnx", target=target, check=IMAGES[:1])
     assert "proves nothing" in caplog.text
     detector = Detector(path, "cpu")
     assert detector.predict(IMAGES[0]).boxes.shape == (0, 4)
@@ -149,7 +150,7 @@ def test_an_rpn_that_rejects_everything_gives_no_boxes(tmp_path, target, caplog)
 
 
 def test_fp16_survives_a_batch_norm_with_no_eps_and_a_tiny_variance(tmp_path, demo_model):
-    conv, norm = demo_model.backbone.body.stem[:2]
+    conv, norm, _ = demo_model.backbone.body.stem
     with torch.no_grad():
         shrink = (1e-10 / (norm.running_var + norm.eps)).sqrt()
         conv.weight *= shrink[:, None, None, None]

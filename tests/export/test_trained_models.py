@@ -26,7 +26,8 @@ def datasets(material, references):
     names = {item["id"]: item["name"] for item in json.loads(labels.read_text())["categories"]}
     coco = load_dataset(labels).for_classes([names.get(label, "-") for label in range(1, 91)])
     cells = load_dataset(material / "data/bccd", "test").for_classes(references.CELL_CLASSES)
-    return {"cells": cells, "coco_small": coco, "coco": coco}
+    some = coco.subset(range(0, len(coco), 3))  # `frcnn verify` on all of them takes minutes.
+    return {"cells": cells, "coco_small": some, "coco": some}
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,6 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from torch import nn
-from torchvision.models.detection import FasterRCNN
-from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from frcnn import Detector, FrcnnError
 from frcnn.datasets import load_dataset
@@ -25,17 +22,17 @@ from frcnn.training import Losses, Target, coverage, start_model
 from frcnn.training.batches import Batches
 from frcnn.training.start import choose_splits
 from tests.helpers import assert_matches, run, scene, start, write_voc
-from tests.torch_helpers import enliven, tiny
+from tests.torch_helpers import tiny
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_losses_and_gradients_equal_torchvisions(seed):
-    torch.manual_seed(seed)
-    backbone = resnet_fpn_backbone(
-        backbone_name="resnet18", weights=None, norm_layer=nn.BatchNorm2d
-    )
-    theirs = enliven(FasterRCNN(backbone, 4, min_size=128, max_size=200)).train()
-    theirs.backbone.eval().requires_grad_()
+@pytest.mark.parametrize("seed", range(4))
+def test_losses_and_gradients_equal_torchvisions(demo_model, seed):
+    """On trained weights: with random ones, torchvision's own gradients move by 0.03 when only
+    the memory format changes."""
+    theirs = demo_model.train()
+    theirs.backbone.eval()
+    theirs.rpn._pre_nms_top_n["training"] = theirs.rpn._post_nms_top_n["training"] = 2000
+    theirs.roi_heads.fg_bg_sampler.batch_size_per_image = 512
     scenes = [
         make_scene(seed + i, size) for i, size in enumerate([(120, 160), (150, 140), (96, 96)])
     ]

@@ -75,5 +75,4 @@ def _cpu_runner(model: OnnxFile, device: str, threads: int | None) -> tuple[str,
         raise FrcnnError("OpenVINO runs models that were exported with --target cpu.")
     if device == "cpu:openvino" or (prefers_openvino and device != "cpu:onnxruntime"):
         return "openvino-cpu", openvino_runner(model, threads)
-    signed = model.spec.target == "gpu"
-    return "onnxruntime-cpu", onnx_runtime.cpu_runner(model.data, threads, signed_int8=signed)
+    return "onnxruntime-cpu", onnx_runtime.cpu_runner(model.data, threads)

@@ -31,8 +31,7 @@ def has_cuda_provider() -> bool:
     return _CUDA in import_onnxruntime().get_available_providers()
 
 
-def cpu_runner(model: bytes, threads: int | None = None, *, signed_int8: bool = False) -> Runner:
-    """`signed_int8` is for full 8-bit weights, whose fast kernel saturates without VNNI."""
+def cpu_runner(model: bytes, threads: int | None = None) -> Runner:
     ort = import_onnxruntime()
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -42,7 +41,8 @@ def cpu_runner(model: bytes, threads: int | None = None, *, signed_int8: bool = 
     # A memory plan for each input size would grow without bound.
     options.enable_mem_pattern = False
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.add_session_config_entry("session.x64quantprecision", str(int(signed_int8)))
+    # Without this, most signed int8 layers would run in float on x86.
+    options.add_session_config_entry("session.qdqisint8allowed", "1")
     session = _call("load", ort.InferenceSession, model, options, ["CPUExecutionProvider"])
     session.disable_fallback()
     names = [output.name for output in session.get_outputs()]
