@@ -36,7 +36,7 @@ def _plain_logging():
 
 @pytest.fixture(scope="session")
 def material():
-    """The folder of real images and trained models. CONTRIBUTING.md describes it."""
+    """The folder of real images and trained models. docs/architecture.md describes it."""
     if not os.environ.get("FRCNN_TEST_DATA"):
         pytest.skip("FRCNN_TEST_DATA is not set")
     return Path(os.environ["FRCNN_TEST_DATA"])

@@ -85,9 +85,13 @@ class RoIAlign(nn.Module):
         x, weight_x = self._taps(x1, x2, width, bins_x, has_map)
         y = y * width.unsqueeze(-1) + first_row[:, None, None]
 
-        taps = y.shape[-1] ** 2
-        rows = y[:, :, None, :, None] + x[:, None, :, None, :]
-        weights = weight_y[:, :, None, :, None] * weight_x[:, None, :, None, :]
+        # Spelling out each bin's taps first leaves the big broadcasts a longer inner axis.
+        side = y.shape[-1]
+        taps = side * side
+        y, weight_y = (t[..., None].expand(-1, -1, -1, side).flatten(2) for t in (y, weight_y))
+        x, weight_x = (t[:, :, None].expand(-1, -1, side, -1).flatten(2) for t in (x, weight_x))
+        rows = y[:, :, None] + x[:, None]
+        weights = weight_y[:, :, None] * weight_x[:, None]
         pooled: Tensor = self.weighted_rows(
             table.flatten(0, 1), rows.view(-1, taps), weights.to(table.dtype).view(-1, taps)
         )

@@ -14,6 +14,7 @@ from frcnn.runtime.images import Frame
 from frcnn.runtime.spec import Transform
 
 Indices = NDArray[np.intp]
+_BLOCK = 32  # This many rows at a time stay in the cache.
 
 
 def gain_and_bias(transform: Transform, white: int) -> tuple[Floats, Floats]:
@@ -28,19 +29,20 @@ def preprocess(frame: Frame, transform: Transform) -> Floats:
     height, width = transform.resized(frame.size)
     top, bottom, down = _taps(frame.size[0], height)
     left, right, across = _taps(frame.size[1], width)
-    if frame.size[0] > 2 * height:  # Most rows of a large image are never read.
-        pixels = pixels[np.concatenate([top, bottom])]
-        top, bottom = np.arange(2 * height).reshape(2, height)
-    count = pixels.shape[2]
     rows = pixels.reshape(len(pixels), -1)
+    # Picking a row's values band by band also turns it from interleaved to planar.
+    bands = np.array(frame.bands)[:, None]
+    left, right = (columns * pixels.shape[2] + bands for columns in (left, right))
+    gain, bias = (values[:, None] for values in gain_and_bias(transform, frame.white))
 
     result = np.zeros((transform.channels, *transform.padded((height, width))), np.float32)
-    lines = zip(frame.bands, *gain_and_bias(transform, frame.white), strict=True)
-    for plane, (band, gain, bias) in zip(result, lines, strict=True):
-        wide = _blend(rows, left * count + band, right * count + band, across, axis=1)
-        wide *= gain
-        wide += bias
-        plane[:height, :width] = _blend(wide, top, bottom, down[:, None], axis=0)
+    for start in range(0, height, _BLOCK):
+        block = slice(start, min(start + _BLOCK, height))
+        tall = _blend(rows, top[block], bottom[block], down[block, None], axis=0)
+        resized = _blend(tall, left, right, across, axis=1)
+        resized *= gain
+        resized += bias
+        result[:, block, :width] = resized.transpose(1, 0, 2)
     return result
 
 

@@ -73,20 +73,25 @@ def listening_hosts(pid):
                 yield socket.laddr.ip.removeprefix("::ffff:")
 
 
-def test_a_killed_worker_on_a_two_node_cluster_costs_nothing(job, tmp_path):
+@contextlib.contextmanager
+def two_nodes():
     command = [sys.executable, "-m", "tests.serving.two_nodes"]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT
-    ) as nodes:
-        environment = os.environ | LOOPBACK | {"RAY_ADDRESS": nodes.stdout.readline().strip()}
-        process = start(
-            "predict", STORED_ONNX, job, "--ray", "-o", out := tmp_path / "o.jsonl", env=environment
-        )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, **pipes) as nodes:
+        yield nodes, next(line for line in nodes.stdout if line.startswith("127.")).strip()
+
+
+def workers_of(nodes):
+    return [pid for pid in descendants(nodes.pid) if "MapWorker" in command_line(pid)]
+
+
+def test_a_killed_worker_on_a_two_node_cluster_costs_nothing(job, tmp_path):
+    with two_nodes() as (nodes, address):
+        environment, out = os.environ | LOOPBACK | {"RAY_ADDRESS": address}, tmp_path / "out.jsonl"
+        process = start("predict", STORED_ONNX, job, "--ray", "-o", out, env=environment)
         wait_for_output(process, out)
-        workers = [pid for pid in descendants(nodes.pid) if "MapWorker" in command_line(pid)]
-        assert len(workers) == 2
-        os.kill(workers[0], signal.SIGKILL)
+        first, _ = workers_of(nodes)
+        os.kill(first, signal.SIGKILL)
         process.communicate()
-    assert_same_records(
-        records(out.read_text()), records(run("predict", STORED_ONNX, job, code=1).stdout)
-    )
+    expected = run("predict", STORED_ONNX, job, code=1).stdout
+    assert_same_records(records(out.read_text()), records(expected))

@@ -42,9 +42,9 @@ FUNCTION float sample(const Job *job, int row, int column, int channel) {
     return job->is_16_bit ? (float)*(const unsigned short *)at : (float)*at;
 }
 
-FUNCTION float along_row(const Job *job, int row, Taps x, int channel) {
-    float a = sample(job, row, x.first, channel), b = sample(job, row, x.second, channel);
-    return blend(a, b, x.weight) * job->gain[channel] + job->bias[channel];
+FUNCTION float down_column(const Job *job, Taps y, int column, int channel) {
+    float a = sample(job, y.first, column, channel), b = sample(job, y.second, column, channel);
+    return blend(a, b, y.weight);
 }
 
 FUNCTION void write_pixel(const Job *job, int row, int column) {
@@ -53,8 +53,10 @@ FUNCTION void write_pixel(const Job *job, int row, int column) {
     Taps x = taps(column, job->width, job->resized_width);
     for (int c = 0; c < 4 && c < job->channels; c++) {
         float value = 0.0f;
-        if (inside)
-            value = blend(along_row(job, y.first, x, c), along_row(job, y.second, x, c), y.weight);
+        if (inside) {
+            float left = down_column(job, y, x.first, c), right = down_column(job, y, x.second, c);
+            value = blend(left, right, x.weight) * job->gain[c] + job->bias[c];
+        }
         job->image[(c * job->padded_height + row) * job->padded_width + column] = value;
     }
     if (row == 0 && column == 0) {

@@ -1,0 +1,50 @@
+# Each target makes its own virtual environment, and installs into it what it needs.
+PYTHON ?= python3
+OLD_PYTHON ?= python3.10
+BIN = .venv/bin
+DEMO = out/demo
+
+.PHONY: demo test lint test-triton test-jetpack
+
+define environment
+	$(1) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(2)
+	touch $@
+endef
+
+.venv/dev: pyproject.toml
+	$(call environment,$(PYTHON),--editable ".[dev]")
+
+.venv/demo: pyproject.toml
+	$(call environment,$(PYTHON),--editable ".[export]")
+	$(BIN)/python -m pip install --quiet --editable ".[rtx]" || echo "TensorRT for RTX does not install here."
+
+.venv-triton/ready: pyproject.toml
+	$(call environment,$(PYTHON),--editable ".[cpu]" nvidia-pytriton "numpy<2" pytest)
+
+.venv-jetpack/ready: pyproject.toml
+	$(call environment,$(OLD_PYTHON),--editable ".[cpu]" "numpy==1.26.*" "cuda-bindings<13" nvidia-cuda-nvrtc-cu12 pytest)
+
+demo: .venv/demo
+	$(BIN)/python -m frcnn.datasets.scenes $(DEMO)/photos
+	$(BIN)/frcnn export demo -o $(DEMO)/demo.onnx --precision fp16 --check $(DEMO)/photos
+	rm -f $(DEMO)/demo.engine
+	$(BIN)/frcnn build $(DEMO)/demo.onnx -o $(DEMO)/demo.engine || echo "Going on with no engine."
+	@model=demo.onnx; \
+	if [ -f $(DEMO)/demo.engine ] && $(BIN)/frcnn info | grep -q "usable GPU"; then model=demo.engine; fi; \
+	$(BIN)/frcnn predict $(DEMO)/$$model $(DEMO)/photos -o $(DEMO)/results.jsonl --draw $(DEMO)/pictures
+
+test: .venv/dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+test-triton: .venv-triton/ready
+	.venv-triton/bin/pytest tests/serving/test_triton.py
+
+# The runtime, with no torch, on the Python, NumPy and CUDA bindings of JetPack 6.
+test-jetpack: .venv-jetpack/ready
+	.venv-jetpack/bin/pytest tests/runtime

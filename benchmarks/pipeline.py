@@ -1,0 +1,209 @@
+"""Measures all that surrounds the network: streaming, memory, Triton, Ray and a training step.
+
+python -m benchmarks.pipeline --help
+"""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from frcnn import Detector
+from frcnn.cli import options
+from frcnn.evaluation.latency import percentiles
+from frcnn.runtime.images import load_frame
+from frcnn.runtime.inputs import find_images
+
+model_and_images = options.stack(
+    click.argument("model"), click.argument("images", type=options.PATH)
+)
+
+
+@click.group()
+def main() -> None:
+    pass
+
+
+def report(**figures: Any) -> None:
+    click.echo(json.dumps(figures, default=float))
+
+
+def cycled(folder: Path, count: int) -> list[Path]:
+    files = find_images(folder)
+    return [files[i % len(files)].absolute() for i in range(count)]
+
+
+def rate(results: Any) -> float:
+    start = time.perf_counter()
+    return sum(1 for _ in results) / (time.perf_counter() - start)
+
+
+def resident_mb(pid: object = "self") -> int:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") >> 20
+
+
+@main.command()
+@model_and_images
+@click.option("--count", default=40, show_default=True)
+def stream(model: str, images: Path, count: int) -> None:
+    """`stream` on files, against the network alone on prepared images, in alternating rounds."""
+    files = cycled(images, count)
+    with Detector(model) as detector:
+        backend = detector.backend
+        prepared = [backend.prepare(load_frame(file)) for file in files]
+        detector.predict_batch(files)
+        rounds = [
+            (rate(backend.run([x], None, None) for x in prepared), rate(detector.stream(files)))
+            for _ in range(5)
+        ]
+    alone, streamed = np.median(rounds, 0)
+    report(
+        alone_per_s=alone, stream_per_s=streamed, share=statistics.median(b / a for a, b in rounds)
+    )
+
+
+@main.command()
+@click.argument("model")
+@click.option("--device", default="auto")
+def memory(model: str, device: str) -> None:
+    """Resident MB at each fifth of 500 sizes, 500 twelve-megapixel photos and 10,000 frames."""
+    from PIL import Image
+
+    from frcnn.datasets.scenes import made_up_image
+
+    pixels = made_up_image(0, (3000, 4000), 3)
+    sizes = np.random.default_rng(0).integers(100, 2000, (500, 2))
+    with Detector(model, device) as detector, tempfile.TemporaryDirectory() as folder:
+        Image.fromarray(pixels).save(photo := Path(folder, "photo.jpg"))
+        frame = made_up_image(0, (480, 640), 3)
+        jobs = {
+            "sizes": [pixels[:height, :width] for height, width in sizes],
+            "photos": [photo] * 500,
+            "frames": [frame] * 10_000,
+        }
+        for name, images in jobs.items():
+            results = enumerate(detector.stream(iter(images)), 1)
+            report(job=name, mb=[resident_mb() for i, _ in results if i % (len(images) // 5) == 0])
+
+
+@main.command()
+@model_and_images
+def triton(model: str, images: Path) -> None:
+    """200 requests from 8 clients, one in 20 broken. Run it in the environment of test-triton."""
+    from frcnn.export.triton import write_repository
+    from tests.serving.triton import ask, grpc, serve
+
+    requests = [
+        b"broken" if i % 20 == 19 else f.read_bytes() for i, f in enumerate(cycled(images, 200))
+    ]
+    with tempfile.TemporaryDirectory() as folder, Detector(model) as detector:
+        write_repository(model, repository := Path(folder, "repository"))
+        with serve(repository, Path(folder)) as address, ThreadPoolExecutor(8) as pool:
+            client = grpc.InferenceServerClient(address)
+
+            def timed(image: bytes) -> float:
+                start = time.perf_counter()
+                with contextlib.suppress(grpc.InferenceServerException):
+                    ask(client, image)
+                return 1000 * (time.perf_counter() - start)
+
+            list(pool.map(timed, requests[:16]))
+            detector.predict(requests[0])
+            start = time.perf_counter()
+            times = list(pool.map(timed, requests))
+            served = len(times) / (time.perf_counter() - start)
+        streamed = rate(detector.stream(requests, return_errors=True))
+    report(
+        triton_per_s=served, stream_per_s=streamed, share=served / streamed, **percentiles(times)
+    )
+
+
+@main.command()
+@model_and_images
+@click.option("--count", default=2000, show_default=True)
+def ray(model: str, images: Path, count: int) -> None:
+    """The command without Ray, and on two local nodes with one worker killed midway."""
+    from frcnn.runtime.cluster import LOOPBACK
+    from tests.serving.test_ray import assert_same_records, two_nodes, workers_of
+
+    with tempfile.TemporaryDirectory() as folder:
+        for i, file in enumerate(cycled(images, count)):
+            Path(folder, f"{i:06}{file.suffix}").symlink_to(file)
+        command = [sys.executable, "-m", "frcnn", "predict", model, folder]
+
+        def lines(process: Any) -> Iterator[tuple[float, Any]]:
+            start = time.perf_counter()
+            return ((time.perf_counter() - start, json.loads(line)) for line in process.stdout)
+
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            alone = list(lines(process))
+        with two_nodes() as (nodes, address):
+            environment = os.environ | LOOPBACK | {"RAY_ADDRESS": address}
+            spread, driver = [], []
+            with subprocess.Popen(
+                [*command, "--ray"], stdout=subprocess.PIPE, env=environment
+            ) as process:
+                for i, line in enumerate(lines(process)):
+                    spread.append(line)
+                    if i % (count // 5) == 0:
+                        driver.append(resident_mb(process.pid))
+                    if i == count // 2:
+                        os.kill(workers_of(nodes)[0], 9)
+    assert_same_records(*([record for _, record in run] for run in (spread, alone)))
+    report(
+        alone_per_s=count / alone[-1][0],
+        ray_per_s=count / spread[-1][0],
+        first_result_s=[alone[0][0], spread[0][0]],
+        driver_mb=driver,
+    )
+
+
+@main.command()
+@click.argument("source")
+@click.argument("dataset", type=options.PATH)
+def train(source: str, dataset: Path) -> None:
+    """A forward and backward pass on two images, ours against torchvision's, both channels-last."""
+    import torch
+
+    from frcnn.datasets import load_dataset
+    from frcnn.models import from_torchvision
+    from frcnn.models.reference import to_tensor
+    from frcnn.models.sources import load_source
+    from frcnn.training import Losses, Target
+
+    theirs = load_source(source).model.train().to(memory_format=torch.channels_last)
+    ours = Losses(from_torchvision(theirs).requires_grad_())
+    theirs.requires_grad_()
+    samples = load_dataset(dataset).samples[:2]
+    images = [to_tensor(load_frame(sample.path)) for sample in samples]
+    targets = [{"boxes": torch.tensor(s.boxes), "labels": torch.tensor(s.labels)} for s in samples]
+
+    def our_losses() -> Any:
+        batch, resized = theirs.transform(images, targets)
+        return ours(batch.tensors, torch.tensor(batch.image_sizes), [Target(**t) for t in resized])
+
+    times: dict[str, list[float]] = {"frcnn": [], "torchvision": []}
+    for _ in range(8):
+        for name, losses in (
+            ("frcnn", our_losses),
+            ("torchvision", lambda: theirs(images, targets)),
+        ):
+            start = time.perf_counter()
+            sum(losses().values()).backward()
+            times[name].append(1000 * (time.perf_counter() - start))
+    report(**{f"{name}_ms": statistics.median(values[1:]) for name, values in times.items()})
+
+
+if __name__ == "__main__":
+    main()
