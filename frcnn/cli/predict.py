@@ -1,10 +1,11 @@
 """`frcnn predict`."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
@@ -85,9 +86,11 @@ def command(
 
     settings = jobs.Options(conf=conf, font=font)
     with ExitStack() as stack:
+        stdout = sys.stdout.buffer
         if ray:
             from frcnn.runtime.cluster import run_on_ray
 
+            stdout = stack.enter_context(_private_stdout())
             records = run_on_ray(loaded, device, tasks, settings)
         else:
             detector = stack.enter_context(Detector(loaded, device))
@@ -95,7 +98,9 @@ def command(
             records = jobs.run_tasks(detector, tasks, settings)
         del loaded
         stack.enter_context(closing(records))
-        write = stack.enter_context(_to_file(results) if results else _to_stream(output, formatter))
+        if output and not results:  # A device or a pipe.
+            stdout = stack.enter_context(output.open("wb"))
+        write = stack.enter_context(_to_file(results) if results else _to_stream(stdout, formatter))
         total = None if any(is_video(task.source) for task in tasks) else len(tasks)
         failures = _write_all(options.progress(records, total), write)
     if draw:
@@ -142,18 +147,27 @@ def _to_file(results: "ResultsFile") -> Iterator[Any]:
 
 
 @contextmanager
-def _to_stream(path: Path | None, formatter: "Format") -> Iterator[Any]:
+def _to_stream(stream: BinaryIO, formatter: "Format") -> Iterator[Any]:
     from frcnn.runtime.results_file import encode
 
-    with ExitStack() as stack:
-        stream = stack.enter_context(path.open("wb")) if path else sys.stdout.buffer
+    def emit(text: str) -> None:
+        stream.write(encode(text))
+        stream.flush()
 
-        def emit(text: str) -> None:
-            stream.write(encode(text))
-            stream.flush()
+    emit(formatter.start())
+    try:
+        yield lambda record: emit(formatter.add(record))
+    finally:
+        emit(formatter.end())
 
-        emit(formatter.start())
+
+@contextmanager
+def _private_stdout() -> Iterator[BinaryIO]:
+    """Ray prints to stdout, from C++ too. Send that to stderr, and keep the real one for data."""
+    with open(os.dup(1), "wb") as data:
+        os.dup2(2, 1)
         try:
-            yield lambda record: emit(formatter.add(record))
+            yield data
         finally:
-            emit(formatter.end())
+            sys.stdout.flush()
+            os.dup2(data.fileno(), 1)

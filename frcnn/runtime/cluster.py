@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import os
-import sys
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -74,8 +73,7 @@ def run_on_ray(
         raise FrcnnError("--ray is for files: run cameras and streams without it.")
     if not tasks:
         return
-    with contextlib.redirect_stdout(sys.stderr):
-        ray = _connect()
+    ray = _connect()
     try:
         workers, cores, on_gpu = _plan_workers(ray.nodes(), model, device)
         blocks = -(-len(tasks) // TASKS_A_BLOCK)
@@ -111,7 +109,7 @@ def run_on_ray(
 
 
 def _connect() -> Any:
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # It would write to our stdout.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address := os.environ.get("RAY_ADDRESS"):
         ray = require("ray", "ray")

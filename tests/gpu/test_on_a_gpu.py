@@ -11,7 +11,7 @@ import torch
 
 from frcnn import Detector
 from frcnn.datasets.scenes import CLASS_NAMES
-from frcnn.export import build_engine
+from frcnn.export import build_engine, export_onnx
 from frcnn.models.backend import torch_detector
 from frcnn.models.demo import demo
 from frcnn.models.reference import Reference
@@ -113,6 +113,14 @@ def test_memory_is_flat_over_many_frames(on_gpu):
     pixels = scene()
     warm = used_after(20)
     assert used_after(2000) <= warm
+
+
+def test_a_model_on_the_gpu_exports_to_the_same_file(export_demo, tmp_path):
+    model = demo().cuda()
+    model([torch.rand(3, 480, 640, device="cuda")])
+    export_onnx(model, path := tmp_path / "m.onnx", CLASS_NAMES)
+    assert path.read_bytes() == export_demo().read_bytes()
+    assert next(model.parameters()).is_cuda
 
 
 def test_training_in_mixed_precision_gives_a_usable_checkpoint(belt_voc, tmp_path):
