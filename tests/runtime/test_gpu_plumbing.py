@@ -15,7 +15,7 @@ import pytest
 pytest.importorskip("cuda.bindings")
 
 from frcnn import Detector, FrcnnError
-from frcnn.export import probe
+from frcnn.export.engine import _check
 from frcnn.runtime.backends import onnx_runtime
 from frcnn.runtime.contract import INPUTS, Layout
 from frcnn.runtime.cuda import backend, driver, kernel
@@ -202,14 +202,14 @@ def test_an_engine_for_another_gpu_or_version_says_how_to_rebuild_it(engine):
         Detector(engine)
 
 
-def test_the_probe_passes_a_right_engine_and_fails_a_wrong_one(engine):
-    stored = probe.Probe.from_json(read_model(STORED_ONNX).metadata[probe.METADATA_KEY], "a test")
-    with Detector(engine) as opened:
-        opened.backend.always_details = True
-        assert probe.check_probe(opened.backend, stored)
-        sys.modules["tensorrt"].tamper = lambda outputs, _: outputs["candidate_boxes"].__iadd__(4)
-        with pytest.raises(FrcnnError, match="scored boxes"):
-            probe.check_probe(opened.backend, stored)
+def test_the_probe_passes_a_right_engine_and_fails_a_wrong_one(engine, caplog):
+    trt, arguments = sys.modules["tensorrt"], (read_model(engine), 0, read_model(STORED_ONNX), "m")
+    with caplog.at_level("INFO", "frcnn"):
+        _check(trt, *arguments)
+    assert "gives the export's answers" in caplog.text
+    trt.tamper = lambda outputs, _: outputs["candidate_boxes"].__iadd__(4)
+    with pytest.raises(FrcnnError, match="scored boxes"):
+        _check(trt, *arguments)
 
 
 @pytest.fixture

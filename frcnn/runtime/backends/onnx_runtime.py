@@ -1,9 +1,10 @@
 """ONNX Runtime, on the CPU and through its CUDA provider."""
 
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 from typing import Any
 
 from frcnn.runtime.backends.base import usable_cores
@@ -43,7 +44,8 @@ def cpu_runner(model: bytes, threads: int | None = None) -> Runner:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Without this, most signed int8 layers would run in float on x86.
     options.add_session_config_entry("session.qdqisint8allowed", "1")
-    session = _call("load", ort.InferenceSession, model, options, ["CPUExecutionProvider"])
+    providers = ["CPUExecutionProvider"]
+    session = _call("load", ort.InferenceSession, model, options, providers, enable_fallback=0)
     session.disable_fallback()
     names = [output.name for output in session.get_outputs()]
 
@@ -71,7 +73,8 @@ class CudaNetwork:
         self._thread = owner.enter_context(ThreadPoolExecutor(1, "frcnn-onnxruntime"))
         self._session: Any = None
         owner.callback(setattr, self, "_session", None)
-        self._ort.preload_dlls()
+        with redirect_stdout(sys.stderr):  # It prints what it cannot find.
+            self._ort.preload_dlls()
         try:
             self._session = self._open(model, stream, graphs=True)
         except FrcnnError:  # An operator with no CUDA kernel, in a custom layer, rules out graphs.
