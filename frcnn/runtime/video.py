@@ -64,12 +64,15 @@ class Video:
             kind = "avfoundation" if sys.platform == "darwin" else "v4l2"
             source = f"/dev/video{source}" if source.isdecimal() and kind == "v4l2" else source
         remote = is_stream(source)
+        # Before version 19, PyAV fails on tags that are not UTF-8 unless it is told not to.
+        is_old = int(av.__version__.split(".")[0]) < 19
+        lenient: dict[str, Any] = {"metadata_errors": "ignore"} if is_old else {}
         with self._reading():
             self._container = av.open(
                 source if remote else f"file:{source}",
                 format=kind,
                 timeout=_TIMEOUT_S if remote else None,
-                metadata_errors="ignore",
+                **lenient,
             )
         stream: Any = self._container.streams.best("video")
         if stream is None:
@@ -78,7 +81,8 @@ class Video:
         self._stream = stream
         self.live = remote and not self._container.duration
         self.rate = Fraction(stream.guessed_rate or stream.average_rate or 25)
-        stream.thread_type = "SLICE" if self.live else "AUTO"  # Frame threads add delay.
+        # Frame threads add delay.
+        stream.codec_context.thread_type = "SLICE" if self.live else "AUTO"
 
     def __iter__(self) -> Iterator[VideoFrame]:
         decoded = _newest(self._decode()) if self.live else self._decode()
@@ -195,8 +199,9 @@ class VideoWriter:
         container = av.open(f"file:{scratch}", "w", options={"movflags": "+faststart"})
         self._open.enter_context(container)
         stream: Any = container.add_stream("libx264", self._rate, {"preset": "veryfast"})
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
-        stream.time_base = stream.codec_context.time_base = self._tick
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
+        stream.time_base = codec.time_base = self._tick
         self._open.callback(lambda: container.mux(stream.encode(None)))
         self._stream = stream
 

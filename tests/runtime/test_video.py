@@ -17,7 +17,7 @@ NTSC = Fraction(30000, 1001)
 def write_clip(path, frames, *, codec="libx264", rotation=0, audio=False, stamps=None, **opening):
     with av.open(str(path), "w", **opening) as file:
         video = file.add_stream(codec, NTSC)
-        video.height, video.width = frames[0].shape[:2]
+        video.codec_context.height, video.codec_context.width = frames[0].shape[:2]
         if rotation:
             video.set_display_rotation(rotation)
         sound = file.add_stream("aac", 8000, layout="mono") if audio else None
@@ -119,3 +119,12 @@ def test_real_clips_give_every_frame(material):
     for clip in material.glob("data/video/*.mp4"):
         with av.open(clip) as file:
             assert sum(1 for _ in Video(clip)) == file.streams.video[0].frames
+
+
+def test_tags_that_are_not_utf_8_are_no_obstacle(tmp_path):
+    with av.open(path := tmp_path / "c.mkv", "w") as container:
+        stream = container.add_stream("libx264", 10, width=64, height=64)
+        container.metadata["title"] = stream.metadata["title"] = "cafe au lait"
+        container.mux(stream.encode(av.VideoFrame(64, 64, "yuv420p")) + stream.encode(None))
+    path.write_bytes(path.read_bytes().replace(b"cafe", "caf\xe9".encode("latin-1")))
+    assert len(list(Video(path))) == 1
