@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from frcnn.models.settings import Settings
 from frcnn.models.unpickle import load_inert
-from frcnn.runtime.errors import FrcnnError, first_line
+from frcnn.runtime.errors import FrcnnError, first_line, require
 from frcnn.runtime.files import StrPath, atomic_path, read_bytes
 from frcnn.runtime.records import dump_record, load_record
 
@@ -50,23 +48,25 @@ class Checkpoint:
 def save_checkpoint(
     path: StrPath, weights: Weights, configuration: Configuration, **metadata: str
 ) -> None:
+    safetensors = require("safetensors", "export")
     metadata[_METADATA_KEY] = dump_record(configuration, FORMAT)
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
     with atomic_path(path) as scratch:
         scratch.touch()
         mode = scratch.stat().st_mode  # safetensors makes its files private, whatever the umask.
         try:
-            save_file(tensors, scratch, metadata)
-        except SafetensorError as error:
+            require("safetensors.torch", "export").save_file(tensors, scratch, metadata)
+        except safetensors.SafetensorError as error:
             raise FrcnnError(f"Cannot write {path}: {first_line(error)}.") from error
         scratch.chmod(mode)
 
 
 def read_safetensors(path: StrPath) -> tuple[Weights, dict[str, str]]:
+    safetensors = require("safetensors", "export")
     try:
-        with safe_open(path, "pt") as file:
+        with safetensors.safe_open(path, "pt") as file:
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
-    except (SafetensorError, OSError) as error:
+    except (safetensors.SafetensorError, OSError) as error:
         raise FrcnnError(f"{path} is cut short or damaged ({first_line(error)}).") from error
 
 

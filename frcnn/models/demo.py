@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from pathlib import Path
 
-from safetensors.torch import load_file
+import torch
 from torch import nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -14,7 +14,7 @@ from torchvision.ops import Conv2dNormActivation, MultiScaleRoIAlign
 
 from frcnn.datasets.scenes import CLASS_NAMES
 
-WEIGHTS = Path(__file__).with_name("demo.safetensors")
+WEIGHTS = Path(__file__).with_name("demo.pt")
 
 
 def demo_body() -> nn.Module:
@@ -55,5 +55,5 @@ def untrained_demo() -> FasterRCNN:
 def demo() -> FasterRCNN:
     """The trained demo model, in evaluation mode. `frcnn.training.demo` made its weights."""
     model = untrained_demo()
-    model.load_state_dict(load_file(WEIGHTS))
+    model.load_state_dict(torch.load(WEIGHTS, weights_only=True))
     return model.eval()

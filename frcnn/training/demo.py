@@ -4,7 +4,6 @@ It trains with torchvision's own losses, so the weights owe nothing to the code 
 """
 
 import torch
-from safetensors.torch import save_file
 from torchvision.transforms.functional import to_tensor
 from tqdm import trange
 
@@ -38,7 +37,7 @@ def main() -> None:
         schedule.step()
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
     weights = model.state_dict()
-    save_file({k: v.half() if v.is_floating_point() else v for k, v in weights.items()}, WEIGHTS)
+    torch.save({k: v.half() if v.is_floating_point() else v for k, v in weights.items()}, WEIGHTS)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import shlex
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import nn
 from torchvision.models import get_model, mobilenet_v2
 from torchvision.models.detection import FasterRCNN
@@ -18,7 +18,6 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from frcnn import FrcnnError
 from frcnn.cli.options import class_names
 from frcnn.models.backend import torch_detector
-from frcnn.models.demo import WEIGHTS
 from frcnn.models.reference import Reference
 from frcnn.models.settings import DEFAULTS, STOCK, Settings, read_settings
 from frcnn.models.sources import load_source
@@ -205,7 +204,8 @@ def test_bad_checkpoints_are_named(tmp_path, weights):
         torch.save(content, path)
         with pytest.raises(FrcnnError, match=message):
             load(path)
-    for data in (path.read_bytes()[:5000], WEIGHTS.read_bytes()[:50_000], b"just some text"):
+    as_safetensors = save({"a": torch.ones(50_000)})
+    for data in (path.read_bytes()[:5000], as_safetensors[:50_000], b"just some text"):
         path.write_bytes(data)
         with pytest.raises(FrcnnError, match="cut short"):
             load(path)
