@@ -23,7 +23,8 @@ endef
 	$(call environment,$(PYTHON),--editable ".[cpu]" nvidia-pytriton "numpy<2" pytest)
 
 .venv-jetpack/ready: pyproject.toml
-	$(call environment,$(OLD_PYTHON),--editable ".[cpu]" "numpy==1.26.*" "cuda-bindings<13" nvidia-cuda-nvrtc-cu12 pytest)
+	$(call environment,$(OLD_PYTHON),--editable ".[cpu]" "numpy==1.26.*" "cuda-bindings<13" nvidia-cuda-nvrtc-cu12 \
+		"tensorrt-cu12-bindings==10.3.0" "onnxruntime==1.20.*" pytest)
 
 demo: .venv/demo
 	$(BIN)/python -m frcnn.datasets.scenes $(DEMO)/photos
@@ -45,6 +46,6 @@ lint: .venv/dev
 test-triton: .venv-triton/ready
 	.venv-triton/bin/pytest tests/serving/test_triton.py
 
-# The runtime, with no torch, on the Python, NumPy and CUDA bindings of JetPack 6.
+# The runtime, with no torch, on the Python, NumPy, ONNX Runtime and bindings of JetPack 6.
 test-jetpack: .venv-jetpack/ready
 	.venv-jetpack/bin/pytest tests/runtime

@@ -93,7 +93,11 @@ def install_line(machine: Machine) -> str:
     if machine.l4t:
         if machine.l4t < (36, 4):
             return "# Upgrade to JetPack 6.1 or later: this one's TensorRT 8 is too old."
-        return 'python3 -m venv --system-site-packages .venv && .venv/bin/pip install ".[jetson]"'
+        # Ubuntu 22.04's own pip lets the system's packages shadow those that it builds with.
+        return (
+            "python3 -m venv --system-site-packages .venv && "
+            '.venv/bin/pip install --upgrade pip && .venv/bin/pip install ".[jetson]"'
+        )
     if not machine.gpus:
         return 'pip install ".[cpu]"'
     if machine.cuda and machine.cuda < (12, 0):

@@ -14,7 +14,7 @@ from tests.helpers import STORED_ONNX, run
         ({"gpus": ["RTX"], "cuda": (13, 0)}, '".[tensorrt]"'),
         ({"gpus": ["RTX"], "cuda": (12, 4)}, "tensorrt-cu12"),
         ({"gpus": ["RTX"], "cuda": (11, 8)}, "Upgrade the NVIDIA driver"),
-        ({"l4t": (36, 4)}, '--system-site-packages .venv && .venv/bin/pip install ".[jetson]"'),
+        ({"l4t": (36, 4)}, 'install --upgrade pip && .venv/bin/pip install ".[jetson]"'),
         ({"l4t": (36, 3)}, "JetPack 6.1"),
     ],
 )
