@@ -1,20 +1,28 @@
 """Opens a model for measuring, so that a CPU gives what the model's precision really would."""
 
+import onnx
+
+from frcnn.runtime.adapt import adapt_for_cpu
 from frcnn.runtime.backends.choose import runs_on_cpu
 from frcnn.runtime.backends.host import HostBackend
 from frcnn.runtime.backends.onnx_runtime import cpu_runner
 from frcnn.runtime.detector import Detector
-from frcnn.runtime.half import widen
+from frcnn.runtime.graphs import copy_of
+from frcnn.runtime.half import has_halves
 from frcnn.runtime.model_files import EngineFile, OnnxFile
+from frcnn.runtime.spec import ModelSpec
 
 
 def strict_detector(model: OnnxFile | EngineFile, device: str = "auto") -> Detector:
-    """As `Detector`, but on a CPU an fp16 graph is rounded to half after every operation."""
-    if (
-        isinstance(model, OnnxFile)
-        and model.spec.precision == "fp16"
-        and runs_on_cpu(model, device)
-    ):
-        runner = cpu_runner(widen(model.data, rounded=True))
-        return Detector.from_backend(HostBackend(model.spec, "onnxruntime-cpu-half", runner))
+    """As `Detector`, but on a CPU a graph with halves in it is rounded as a GPU would round it."""
+    if isinstance(model, OnnxFile) and runs_on_cpu(model, device):
+        graph = onnx.load_from_string(model.data)
+        if has_halves(graph):
+            return Detector.from_backend(strict_backend(graph, model.spec))
     return Detector(model, device)
+
+
+def strict_backend(graph: onnx.ModelProto, spec: ModelSpec) -> HostBackend:
+    data = adapt_for_cpu(copy_of(graph), round_as_gpu=True)
+    runner = cpu_runner(data, int8_in_float=spec.target == "gpu")
+    return HostBackend(spec, "onnxruntime-cpu-half", runner)

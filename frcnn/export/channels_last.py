@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import TensorProto, helper
 
-from frcnn.export.graphs import Builder, Shapes, attributes, keep_outputs, set_nodes, weight_shapes
+from frcnn.runtime.graphs import Builder, Shapes, attributes, keep_outputs, set_nodes, weight_shapes
 
 TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 

@@ -13,11 +13,17 @@ from tqdm import tqdm
 
 from frcnn.export import probe
 from frcnn.runtime.backends.choose import parse_device
-from frcnn.runtime.backends.tensorrt import TensorRtNetwork, import_tensorrt, logger_for
+from frcnn.runtime.backends.tensorrt import (
+    TURING,
+    import_tensorrt,
+    logger_for,
+    open_network,
+    refuse_too_old_for_rtx,
+)
 from frcnn.runtime.contract import INPUTS, layouts
 from frcnn.runtime.cuda.backend import GpuBackend
 from frcnn.runtime.cuda.driver import Gpu, gpu_names
-from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.errors import FrcnnError, install_hint
 from frcnn.runtime.files import CacheEntry, StrPath, atomic_path, check_output
 from frcnn.runtime.model_files import (
     EngineFile,
@@ -82,15 +88,29 @@ def build_engine(
     return info
 
 
-def profile_shapes(spec: ModelSpec, max_batch: int) -> dict[str, list[tuple[int, ...]]]:
-    """The smallest, usual and largest shape of each input."""
-    heights, widths = zip(*spec.input_sizes(), strict=True)
-    corners = (
-        layouts(spec, 1, (min(heights), min(widths))),
-        layouts(spec, max_batch, spec.typical_input_size()),
-        layouts(spec, max_batch, (max(heights), max(widths))),
-    )
-    return {name: [corner[name].shape for corner in corners] for name in INPUTS}
+def profile_shapes(spec: ModelSpec, max_batch: int) -> list[dict[str, list[tuple[int, ...]]]]:
+    """For each optimisation profile, the smallest, usual and largest shape of each input.
+
+    A profile reserves memory for its greatest height and its greatest width at once. If no image
+    has both, wide and tall images get a profile each, in that order.
+    """
+    sizes, (height, width) = spec.input_sizes(), spec.typical_input_size()
+    groups = [((height, width), sizes)]
+    if (max(h for h, _ in sizes), max(w for _, w in sizes)) not in sizes:
+        groups = [
+            ((height, width), [(h, w) for h, w in sizes if h <= w]),
+            ((width, height), [(h, w) for h, w in sizes if h >= w]),
+        ]
+    profiles = []
+    for usual, members in groups:
+        heights, widths = zip(*members, strict=True)
+        corners = (
+            layouts(spec, 1, (min(heights), min(widths))),
+            layouts(spec, max_batch, usual),
+            layouts(spec, max_batch, (max(heights), max(widths))),
+        )
+        profiles.append({name: [corner[name].shape for corner in corners] for name in INPUTS})
+    return profiles
 
 
 def _engine_spec(path: StrPath, spec: ModelSpec, image_size: Size | None) -> ModelSpec:
@@ -148,10 +168,13 @@ def _build(
     config.clear_flag(trt.BuilderFlag.TF32)
     if workspace is not None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace << 20)
-    profile = builder.create_optimization_profile()
-    for name, shapes in profile_shapes(spec, max_batch).items():
-        profile.set_shape(name, *shapes)
-    config.add_optimization_profile(profile)
+    for inputs in profile_shapes(spec, max_batch):
+        profile = builder.create_optimization_profile()
+        for name, shapes in inputs.items():
+            profile.set_shape(name, *shapes)
+        config.add_optimization_profile(profile)
+    if trt.__name__ == "tensorrt_rtx":
+        _configure_rtx(trt, config, gpu, spec)
 
     stored, timings = CacheEntry("timing", trt.__version__, gpu and gpu.name), None
     if trt.__name__ == "tensorrt":  # TensorRT for RTX times nothing while it builds.
@@ -170,6 +193,20 @@ def _build(
     if timings is not None:
         stored.write(bytes(timings.serialize() or b""))
     return bytes(plan)
+
+
+def _configure_rtx(trt: Any, config: Any, gpu: Gpu | None, spec: ModelSpec) -> None:
+    config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Or it cannot capture CUDA graphs.
+    if gpu is None or gpu.architecture > TURING:
+        return  # By default, an engine is for all later cards.
+    refuse_too_old_for_rtx(gpu)
+    if spec.precision == "fp32":
+        raise FrcnnError(
+            f"TensorRT for RTX has no fp32 matrix products for this {gpu.name}: export with "
+            f"--precision fp16, or {install_hint('tensorrt')}."
+        )
+    config.num_compute_capabilities = 1
+    config.set_compute_capability(trt.ComputeCapability.SM75, 0)
 
 
 def _monitor(trt: Any, bar: Any, stop: threading.Event) -> Any:
@@ -198,7 +235,7 @@ def _monitor(trt: Any, bar: Any, stop: threading.Event) -> Any:
 def _check(trt: Any, engine: EngineFile, index: int, model: OnnxFile, source: StrPath) -> None:
     expected = probe.Probe.from_json(model.metadata.get(probe.METADATA_KEY, ""), source)
     with closing(
-        GpuBackend(engine.spec, index, 1, lambda *on: TensorRtNetwork(trt, engine, *on))
+        GpuBackend(engine.spec, index, 1, lambda *on: open_network(trt, engine, *on))
     ) as backend:
         backend.always_details = True
         if probe.check_probe(backend, expected):

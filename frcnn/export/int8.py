@@ -1,5 +1,6 @@
 """Decides which layers go to int8, and measures the result on images held out for that."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -8,17 +9,19 @@ import numpy as np
 import onnx
 
 from frcnn.evaluation.agreement import RULES, Agreement
-from frcnn.export.quantize import Ranges, learned_layers, measure_ranges, quantize
-from frcnn.runtime.backends.host import HostBackend, host_inputs
-from frcnn.runtime.backends.onnx_runtime import cpu_runner
+from frcnn.evaluation.strict import strict_backend
+from frcnn.export.calibration import calibrate
+from frcnn.runtime.backends.host import host_inputs
 from frcnn.runtime.boxes import box_iou
 from frcnn.runtime.contract import Arrays
 from frcnn.runtime.detections import Detections
 from frcnn.runtime.detector import Detector
 from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.graphs import copy_of
 from frcnn.runtime.images import ImageLike, load_frame
 from frcnn.runtime.preprocess import preprocess
-from frcnn.runtime.spec import ModelSpec
+from frcnn.runtime.quantize import Calibration, quantize_for_cpu, quantize_for_gpu
+from frcnn.runtime.spec import ModelSpec, Target
 
 MIN_IMAGES, MOST_IMAGES = 4, 256
 _MOST_JUDGED = 32
@@ -32,31 +35,33 @@ def to_int8(
     """Calibrates on three quarters of `images`, and reports on the rest."""
     images = spread(images, MOST_IMAGES)
     held_out = spread(images[3::4], _MOST_JUDGED)
-    calibration = [image for i, image in enumerate(images) if i % 4 != 3]
-    ranges = measure_ranges(model, graph_inputs(spec, calibration))
-    trial = spread(calibration, _MOST_JUDGED)
+    typical = [image for i, image in enumerate(images) if i % 4 != 3]
+    calibration = calibrate(model, graph_inputs(spec, typical))
+    trial = spread(typical, _MOST_JUDGED)
     expected = _detect(model, spec, [*trial, *held_out])
 
-    layers = [node.name for node in learned_layers(model)]
-    result = quantize(model, ranges, layers, spec.target)
+    result = quantized(model, calibration, spec.target)
     if _falls_short(_agreement(result, spec, trial, expected)):
-        groups = _by_sensitivity(model, spec, ranges, layers, trial[:4], expected)
+        groups = _by_sensitivity(model, spec, calibration, trial[:4], expected)
         for count in range(1, len(groups)):
-            chosen = [name for group in groups[count:] for name in group]
-            result = quantize(model, ranges, chosen, spec.target)
+            chosen = tuple(name for group in groups[count:] for name in group)
+            result = quantized(model, dataclasses.replace(calibration, layers=chosen), spec.target)
             if not _falls_short(_agreement(result, spec, trial, expected)):
                 break
-        log.info(
-            "%d of %d layers proved sensitive, and stay in float.",
-            len(layers) - len(chosen),
-            len(layers),
-        )
+        total = len(calibration.layers)
+        log.info("%d of %d layers proved sensitive, and stay in float.", total - len(chosen), total)
 
     agreement = _agreement(result, spec, held_out, expected[len(trial) :])
-    report = f"Against fp32, on images that it was not calibrated on: {agreement.summary()}"
+    report = f"Against floats, on images that it was not calibrated on: {agreement.summary()}"
     if _falls_short(agreement, standard_errors=2):
         raise FrcnnError(f"{report}. Nothing was written: try more images, or fp16.")
     log.info("%s.", report)
+    return result
+
+
+def quantized(model: onnx.ModelProto, calibration: Calibration, target: Target) -> onnx.ModelProto:
+    result = copy_of(model)
+    (quantize_for_gpu if target == "gpu" else quantize_for_cpu)(result, calibration)
     return result
 
 
@@ -79,8 +84,7 @@ def graph_inputs(spec: ModelSpec, images: Sequence[ImageLike]) -> Iterator[Array
 def _detect(
     model: onnx.ModelProto, spec: ModelSpec, images: Sequence[ImageLike]
 ) -> list[Detections]:
-    runner = cpu_runner(model.SerializeToString())
-    return Detector.from_backend(HostBackend(spec, "int8", runner)).predict_batch(images)
+    return Detector.from_backend(strict_backend(model, spec)).predict_batch(images)
 
 
 def _agreement(
@@ -105,17 +109,18 @@ def _falls_short(agreement: Agreement, standard_errors: float = 0) -> bool:
 def _by_sensitivity(
     model: onnx.ModelProto,
     spec: ModelSpec,
-    ranges: Ranges,
-    layers: list[str],
+    calibration: Calibration,
     images: Sequence[ImageLike],
     expected: list[Detections],
 ) -> list[list[str]]:
     """Runs of consecutive layers, those that do the most harm by themselves first."""
 
     def harm(group: list[str]) -> float:
-        found = _detect(quantize(model, ranges, group, spec.target), spec, images)
+        only_these = dataclasses.replace(calibration, layers=tuple(group))
+        found = _detect(quantized(model, only_these, spec.target), spec, images)
         return sum(map(_distance, expected, found))
 
+    layers = calibration.layers
     groups = [part.tolist() for part in np.array_split(layers, min(_GROUPS, len(layers)))]
     return sorted(groups, key=harm, reverse=True)
 

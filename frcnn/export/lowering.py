@@ -1,5 +1,6 @@
 """Gives each part of our model the form that suits the export's target."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,21 +13,30 @@ from onnxscript import opset18 as op
 from onnxscript.function_libs.torch_lib.ops.core import aten_div_mode
 from torch import Tensor, nn
 
+from frcnn.models.barrier import FusionBarrier
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.models.freeze import use_greedy_nms
-from frcnn.models.roi_align import WeightedRows
+from frcnn.models.ranking import ParallelRanking
+from frcnn.models.roi_align import Taps
 from frcnn.models.roi_heads import RoIHeads, flat_boxes
 from frcnn.models.rpn import Proposals
+from frcnn.runtime.graphs import attributes
+from frcnn.runtime.pooling import BinSums, pool_as_chain, pool_in_parts
+from frcnn.runtime.spec import Target
 
 
 def lower(model: FasterRCNN) -> None:
     """Change `model` in place. It gives the same results afterwards."""
     spec, heads = model.spec, model.roi_heads
-    bins_y, bins_x = heads.pool.pooling.output_size
+    heads.pool.sum_bins = _SumBinsLater()
     if spec.target == "gpu":
-        heads.pool.weighted_rows = _RowsInParts(bins_y)
+        for module in model.modules():
+            if isinstance(module, FusionBarrier):
+                module.active = True
+        pixels = max(map(math.prod, spec.input_sizes()))
+        cells = pixels * heads.pool.pooling.scales[0] ** 2
+        model.rpn.rank = ParallelRanking(round(cells * model.rpn.anchors.cell_anchors.shape[1]))
         return
-    heads.pool.weighted_rows = _RowsInParts(bins_y * bins_x)  # Parts that stay in the cache.
     use_greedy_nms(model)
     # Otherwise padding is rare, and fixed shapes are worth more than skipping it.
     few_candidates = spec.levels * spec.level_top_n < 3 * spec.proposals.top_n
@@ -34,24 +44,43 @@ def lower(model: FasterRCNN) -> None:
         heads.__class__ = _RealProposalsOnly
 
 
-@torch.library.custom_op("frcnn::weighted_rows", mutates_args=())
-def _weighted_rows(table: Tensor, rows: Tensor, weights: Tensor, parts: int) -> Tensor:
-    return WeightedRows().forward(table, rows, weights)
+class _SumBinsLater(nn.Module):
+    """Leaves a node of our own in the graph, which `expand_pooling` replaces."""
+
+    def forward(self, table: Tensor, y: Taps, x: Taps) -> Tensor:
+        boxes, bins_y, taps = y.rows.shape
+        bins_x = x.rows.shape[1]
+        sums = torch.onnx.ops.symbolic(
+            "frcnn::SumBins",
+            [table, y.rows, x.rows, y.weights, x.weights],
+            {"bins": [bins_y, bins_x], "taps": taps},
+            dtype=torch.float32,
+            shape=(boxes, bins_y, bins_x, table.shape[1]),
+            version=1,
+        )
+        return sums.to(table.dtype)
 
 
-_weighted_rows.register_fake(lambda table, rows, *_: table.new_empty(rows.shape[0], table.shape[1]))
-
-
-class _RowsInParts(nn.Module):
-    """All the rows at once would be 800 MB an image for ResNet-50."""
-
-    def __init__(self, parts: int) -> None:
-        super().__init__()
-        self.parts = parts
-
-    def forward(self, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-        sums: Tensor = _weighted_rows(table, rows, weights, self.parts)
-        return sums
+def expand_pooling(model: onnx.ModelProto, target: Target) -> None:
+    node = next(node for node in model.graph.node if node.op_type == "SumBins")
+    table, y, x, weight_y, weight_x = node.input
+    settings = attributes(node)
+    pool = BinSums(
+        table=table,
+        y=y,
+        x=x,
+        weight_y=weight_y,
+        weight_x=weight_x,
+        sums=node.output[0],
+        bins=tuple(settings["bins"]),
+        taps=settings["taps"],
+    )
+    if target == "gpu":
+        pool_as_chain(model, pool)
+    else:
+        pool_in_parts(model, pool, math.prod(pool.bins))
+    ours = next(entry for entry in model.opset_import if entry.domain == "frcnn")
+    model.opset_import.remove(ours)
 
 
 class _RealProposalsOnly(RoIHeads):
@@ -90,30 +119,6 @@ def _top_k(scores: Any, count: int) -> Any:
     return op.TopK(scores, _constant([count], np.int64))
 
 
-def _gather_and_sum(table: Any, rows: Any, weights: Any, parts: int) -> Any:
-    axis = _constant([1], np.int64)
-    pieces = [
-        op.Split(x, num_outputs=parts) if parts > 1 else [x]
-        for x in (rows, op.Unsqueeze(weights, axis))
-    ]
-    sums = [op.MatMul(w, op.Gather(table, r)) for r, w in zip(*pieces, strict=True)]
-    return op.Squeeze(op.Concat(*sums, axis=0), axis)
-
-
-def pooling_names(graph: onnx.GraphProto) -> list[str]:
-    """The table, rows, weights and result of what `_gather_and_sum` made."""
-    makers = {name: node for node in graph.node for name in node.output}
-
-    def source(name: str, *through: str) -> str:
-        while name in makers and makers[name].op_type in through:
-            name = makers[name].input[0]
-        return name
-
-    weights, gathered = makers[source("weighted_rows", "Squeeze", "Concat")].input
-    table, rows = makers[gathered].input
-    return [table, source(rows, "Split"), source(weights, "Split", "Unsqueeze"), "weighted_rows"]
-
-
 def _greedy_keep(boxes: Any, valid: Any, threshold: float) -> Any:
     count = valid.shape[-1]
     ranks = op.Where(valid, _constant(np.arange(count, 0, -1)), _constant(0))
@@ -126,7 +131,6 @@ def _greedy_keep(boxes: Any, valid: Any, threshold: float) -> Any:
 
 TRANSLATIONS: dict[Any, Any] = {
     torch.ops.aten.div.Tensor_mode: _divide,
-    torch.ops.frcnn.weighted_rows.default: _gather_and_sum,
-    torch.ops.frcnn.top_k.default: _top_k,
+    torch.ops.frcnn.stable_top_k.default: _top_k,
     torch.ops.frcnn.greedy_keep.default: _greedy_keep,
 }

@@ -11,24 +11,23 @@ import onnx
 import torch
 
 from frcnn.evaluation.agreement import measure_agreement
+from frcnn.evaluation.strict import strict_backend
 from frcnn.export import int8, probe
 from frcnn.export.anchor_check import check_anchors
 from frcnn.export.channels_last import stay_channels_last
-from frcnn.export.graphs import keep_outputs, measure_shapes
 from frcnn.export.self_check import check_graph, made_up_inputs
+from frcnn.export.shapes import measure_shapes
 from frcnn.export.tidy import set_spec, tidy
 from frcnn.export.trace import trace
 from frcnn.export.winograd import use_winograd
 from frcnn.models import from_torchvision
 from frcnn.models.freeze import freeze
 from frcnn.models.reference import Reference
-from frcnn.runtime.backends.host import HostBackend
-from frcnn.runtime.backends.onnx_runtime import cpu_runner
 from frcnn.runtime.contract import OUTPUTS
 from frcnn.runtime.detector import Detector
 from frcnn.runtime.errors import FrcnnError
 from frcnn.runtime.files import StrPath, check_output, read_text, write_bytes
-from frcnn.runtime.half import widen
+from frcnn.runtime.graphs import keep_outputs
 from frcnn.runtime.images import ImageLike
 from frcnn.runtime.inputs import find_images
 from frcnn.runtime.model_files import is_engine
@@ -66,11 +65,11 @@ def export_onnx(
         if check:
             check_anchors(model, check)
         graph, spec, doubtful = float_graph(
-            model, class_names, precision == "fp16", target, image_size
+            model, class_names, needs_halves(precision, target), target, image_size
         )
         if target == "cpu" and precision == "fp32":  # Winograd's transforms would overflow int8.
             rewrite_for_cpu(graph, spec)
-        backend = _on_cpu(graph, spec)
+        backend = strict_backend(graph, spec)
         reference = Reference(model, spec.class_names)
         check_graph(backend.runner, reference.model, spec, doubtful)
         if precision == "int8":
@@ -78,7 +77,7 @@ def export_onnx(
             graph = int8.to_int8(graph, spec, calibration)
             spec = dataclasses.replace(spec, precision="int8")
             set_spec(graph, spec)
-            backend = _on_cpu(graph, spec)
+            backend = strict_backend(graph, spec)
         if check:
             _check_detections(reference, Detector.from_backend(backend), check)
 
@@ -115,10 +114,9 @@ def rewrite_for_cpu(graph: onnx.ModelProto, spec: ModelSpec) -> None:
     stay_channels_last(graph, shapes)
 
 
-def _on_cpu(graph: onnx.ModelProto, spec: ModelSpec) -> HostBackend:
-    data = graph.SerializeToString()
-    data = widen(data, rounded=True) if spec.precision == "fp16" else data
-    return HostBackend(spec, "export", cpu_runner(data))
+def needs_halves(precision: Precision, target: Target) -> bool:
+    """On a GPU, the layers that are not in int8 are in fp16."""
+    return precision != "fp32" and target == "gpu"
 
 
 def _refuse_bad_options(precision: Precision, target: Target, calibration: list[ImageLike]) -> None:

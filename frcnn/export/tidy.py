@@ -1,15 +1,15 @@
 """Makes the exporter's ONNX model into one that meets our contract, and says nothing else."""
 
-import json
 from typing import Any
 
 import onnx
 from onnx import helper
 
 from frcnn import __version__
-from frcnn.export.lowering import pooling_names
-from frcnn.runtime.contract import POOLING_KEY, layouts
+from frcnn.export.lowering import expand_pooling
+from frcnn.runtime.contract import layouts
 from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.graphs import set_metadata
 from frcnn.runtime.spec import METADATA_KEY, ModelSpec
 
 _DATA_DEPENDENT = {"If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Compress", "Unique"}
@@ -18,8 +18,7 @@ _MAX_BYTES = 2**31 - 2**20
 
 
 def set_spec(model: onnx.ModelProto, spec: ModelSpec) -> None:
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
-    helper.set_model_props(model, metadata | {METADATA_KEY: spec.to_json()})
+    set_metadata(model, {METADATA_KEY: spec.to_json()})
 
 
 def tidy(model: onnx.ModelProto, spec: ModelSpec) -> None:
@@ -32,8 +31,8 @@ def tidy(model: onnx.ModelProto, spec: ModelSpec) -> None:
     del graph.value_info[:]
     model.producer_name, model.producer_version = "frcnn", __version__
     model.ir_version = _IR_VERSION
-    model.metadata_props.add(key=POOLING_KEY, value=json.dumps(pooling_names(graph)))
     set_spec(model, spec)
+    expand_pooling(model, spec.target)
 
     sizes = spec.input_sizes()
     shapes = layouts(spec, 1, sizes[0])

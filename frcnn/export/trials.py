@@ -21,12 +21,11 @@ import onnx
 from frcnn.datasets import Dataset
 from frcnn.evaluation.latency import time_calls, warm_up
 from frcnn.export import int8
+from frcnn.export.calibration import calibrate
 from frcnn.export.engine import build_engine
-from frcnn.export.graphs import keep_outputs
-from frcnn.export.onnx_file import float_graph, rewrite_for_cpu
+from frcnn.export.onnx_file import float_graph, needs_halves, rewrite_for_cpu
 from frcnn.export.probe import METADATA_KEY as PROBE_KEY
 from frcnn.export.probe import Probe
-from frcnn.export.quantize import learned_layers, measure_ranges, quantize
 from frcnn.export.tidy import set_spec
 from frcnn.models.settings import Settings, apply_settings
 from frcnn.runtime.backends.tensorrt import LIBRARIES
@@ -36,6 +35,7 @@ from frcnn.runtime.cuda.backend import GpuBackend
 from frcnn.runtime.detections import Detections
 from frcnn.runtime.detector import Detector
 from frcnn.runtime.exact import run_exactly, select_detections
+from frcnn.runtime.graphs import keep_outputs
 from frcnn.runtime.images import load_frame
 from frcnn.runtime.spec import ModelSpec, Precision, Target
 
@@ -85,8 +85,8 @@ class Trials:
         self._traces: dict[Any, tuple[onnx.ModelProto, ModelSpec]] = {}
 
     def graph(self, variant: Variant) -> tuple[onnx.ModelProto, ModelSpec]:
-        """Unchecked, which is enough for an estimate. fp32 and int8 share a trace."""
-        half = variant.precision == "fp16"
+        """Unchecked, which is enough for an estimate. int8 shares a trace with its floats."""
+        half = needs_halves(variant.precision, self._target)
         if (key := (variant.settings, half)) not in self._traces:
             model = with_settings(self._model, variant.settings)
             self._traces[key] = float_graph(
@@ -94,8 +94,8 @@ class Trials:
             )[:2]
         graph, spec = copy.deepcopy(self._traces[key])
         if variant.precision == "int8":
-            ranges = measure_ranges(graph, int8.graph_inputs(spec, self._calibration))
-            graph = quantize(graph, ranges, [n.name for n in learned_layers(graph)], self._target)
+            calibration = calibrate(graph, int8.graph_inputs(spec, self._calibration))
+            graph = int8.quantized(graph, calibration, self._target)
         elif self._target == "cpu":
             rewrite_for_cpu(graph, spec)
         keep_outputs(graph, OUTPUTS)

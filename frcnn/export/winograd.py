@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from frcnn.export.channels_last import TO_FIRST, TO_LAST
-from frcnn.export.graphs import (
+from frcnn.runtime.graphs import (
     Builder,
     Shape,
     Shapes,

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 def measure(maps: Sequence[Tensor]) -> Tensor:
     """The height and width of each (N, F, H, W) tensor, as int32 (len(maps), 2) on its device.
 
-    They are counted there. A number read from a shape lives on the host, and the copy that
-    would bring it over stops ONNX Runtime from capturing a CUDA graph.
+    Each is made there, as a range of one number. A number read from a shape lives on the host,
+    and the copy that would bring it over stops ONNX Runtime from capturing a CUDA graph.
     """
-    sides = [torch.ones(n, device=x.device).sum(0, keepdim=True) for x in maps for n in x.shape[2:]]
+    sides = [torch.arange(n, n + 1, device=x.device) for x in maps for n in x.shape[2:]]
     return torch.cat(sides).int().view(-1, 2)
 
 

@@ -1,7 +1,7 @@
 """Runs our PyTorch model behind a `Detector`, with no export."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +17,7 @@ from frcnn.runtime.contract import INPUTS, OUTPUTS, Arrays
 from frcnn.runtime.cuda.backend import GpuBackend
 from frcnn.runtime.cuda.buffers import Tensor, Tensors
 from frcnn.runtime.cuda.driver import Gpu
+from frcnn.runtime.cuda.network import Graphs, Launch
 from frcnn.runtime.detector import Detector
 from frcnn.runtime.errors import FrcnnError
 from frcnn.runtime.model_files import check_batch
@@ -59,6 +60,7 @@ class TorchNetwork:
     capture, so PyTorch makes it."""
 
     name = "torch-cuda"
+    graphs = Graphs.PERMANENT  # Resetting one frees the cuBLAS workspace that all of them use.
 
     def __init__(self, model: FasterRCNN, gpu: Gpu, stream: int, owner: ExitStack) -> None:
         if not torch.cuda.is_available():
@@ -74,33 +76,47 @@ class TorchNetwork:
         self._side_stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
         self._pool = torch.cuda.graph_pool_handle()
 
-    def bind(self, tensors: Tensors, owner: ExitStack) -> Callable[[], None]:
-        views = {name: self._view(tensor) for name, tensor in tensors.items()}
+    def run(self, tensors: Tensors) -> None:
+        with self._on_side_stream():
+            self._forward(self._views(tensors))
 
-        def run() -> None:
-            images = views["images"].contiguous(memory_format=self._format)
-            outputs = self._model(images, views["sizes"], views["suppressed"])
-            for name in OUTPUTS:
-                views[name].copy_(getattr(outputs, name))
-
-        graph = torch.cuda.CUDAGraph()
+    def capture(self, tensors: Tensors, owner: ExitStack) -> Launch:
+        views, graph = self._views(tensors), torch.cuda.CUDAGraph()
         owner.callback(graph.reset)
-        side = self._side_stream
-        self._stream.synchronize()
-        with (
-            torch.no_grad(),
-            torch.cuda.stream(side),
-            torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False),
-        ):
-            run()  # cuDNN picks its algorithms here, which cannot be captured.
-            with torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local"):
-                run()
+        with self._on_side_stream():
+            self._forward(views)  # cuDNN and cuBLAS set up each thread, which cannot be captured.
+            mode = "thread_local"
+            with torch.cuda.graph(graph, self._pool, self._side_stream, capture_error_mode=mode):
+                self._forward(views)
 
         def launch() -> None:
             with torch.cuda.stream(self._stream):
                 graph.replay()
 
         return launch
+
+    @contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        """What is queued inside takes its turn as if it were on our own stream."""
+        self._side_stream.wait_stream(self._stream)
+        try:
+            with (
+                torch.no_grad(),
+                torch.cuda.stream(self._side_stream),
+                torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False),
+            ):
+                yield
+        finally:
+            self._stream.wait_stream(self._side_stream)
+
+    def _forward(self, views: dict[str, torch.Tensor]) -> None:
+        images = views["images"].contiguous(memory_format=self._format)
+        outputs = self._model(images, views["sizes"], views["suppressed"])
+        for name in OUTPUTS:
+            views[name].copy_(getattr(outputs, name))
+
+    def _views(self, tensors: Tensors) -> dict[str, torch.Tensor]:
+        return {name: self._view(tensor) for name, tensor in tensors.items()}
 
     def _view(self, tensor: Tensor) -> torch.Tensor:
         interface = {

@@ -66,14 +66,10 @@ class FasterRCNN(nn.Module):
         boxes, scores = self.roi_heads.candidates(logits, deltas, proposals, sizes)
         found = self.roi_heads.select(boxes, scores)
 
-        # Map by map: TensorRT for RTX cannot compile a sum over all the maps joined.
-        sums = [x.sum(1, keepdim=True) for x in (*objectness, logits.flatten(1))]
-        total = torch.cat(sums, 1).sum(1, keepdim=True)
-        finite = (total > -1e38) & (total < 1e38)
         status = (
             proposals.unsettled.int() * Status.PROPOSALS_UNSETTLED.value
             + found.unsettled.int() * Status.DETECTIONS_UNSETTLED.value
-            + (~finite).int() * Status.OVERFLOW.value
+            + (proposals.overflowed | found.overflowed).int() * Status.OVERFLOW.value
         )
         return Outputs(
             *found[:4],

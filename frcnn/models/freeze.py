@@ -14,6 +14,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.models.nms import FixedRoundsNms, GreedyNms
+from frcnn.models.ranking import Ranking
 from frcnn.runtime.contract import INPUTS, layouts
 from frcnn.runtime.spec import ModelSpec, Precision, Size
 
@@ -48,6 +49,7 @@ def use_greedy_nms(model: FasterRCNN) -> None:
     spec = model.spec
     model.rpn.nms = GreedyNms(spec.proposals.nms_threshold)
     model.roi_heads.nms = GreedyNms(spec.detections.nms_threshold, len(spec.class_names))
+    model.rpn.rank = model.roi_heads.rank = Ranking()
 
 
 def blank_inputs(spec: ModelSpec, batch: int, padded: Size) -> tuple[Tensor, ...]:

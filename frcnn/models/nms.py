@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import nms
 
+from frcnn.models.barrier import FusionBarrier
 from frcnn.models.boxes import box_iou
+from frcnn.models.ranking import Ranking
 from frcnn.runtime.contract import INVALID
 
 
@@ -21,6 +23,7 @@ class FixedRoundsNms(nn.Module):
         self.threshold = threshold
         self.rounds = rounds
         self.dtype = torch.float32
+        self.barrier = FusionBarrier()
 
     def forward(
         self, boxes: Tensor, valid: Tensor, labels: Tensor | None = None
@@ -29,14 +32,25 @@ class FixedRoundsNms(nn.Module):
 
         Boxes with different `labels` (..., K) leave each other alone.
         """
-        overlaps = box_iou(boxes, boxes) > self.threshold
+        # Stand-in boxes go in front. The first is always kept, and its row of the matrix gives a
+        # vote to each valid box, which any kept box that overlaps it takes away. So a round is one
+        # kernel. The others only make the matrix's side a multiple of 8, as tensor cores want.
+        extra = 8 - boxes.shape[-2] % 8
+        start = nn.functional.pad(valid.to(self.dtype), (extra, 0), value=1).unsqueeze(-2)
+        columns = boxes if labels is None else torch.cat([boxes, labels.float().unsqueeze(-1)], -1)
+        columns = nn.functional.pad(columns, (0, 0, extra, 0))
+        columns = self.barrier(columns.flatten()).view(columns.shape)
+        rows = columns[..., 1:, :]
+        overlaps = box_iou(rows[..., :4], columns[..., :4]) > self.threshold
         if labels is not None:
-            overlaps = overlaps & (labels.unsqueeze(-1) == labels.unsqueeze(-2))
-        suppresses = overlaps.to(self.dtype).triu(1)
-        keep = before = start = valid.to(self.dtype).unsqueeze(-2)
+            overlaps = overlaps & (rows[..., 4:] == columns[..., None, :, 4])
+        against = torch.where(overlaps, start.new_full((), -1), start.new_zeros(())).triu(2)
+        votes = torch.cat([start, against], -2)
+        keep = before = start
         for _ in range(self.rounds):
-            before, keep = keep, (start - keep @ suppresses).relu()
-        return keep.squeeze(-2) > 0, ~(keep == before).squeeze(-2)
+            before, keep = keep, (keep @ votes).relu()
+        keep, before = keep[..., 0, extra:], before[..., 0, extra:]
+        return keep > 0, ~(keep == before)
 
 
 @torch.library.custom_op("frcnn::greedy_keep", mutates_args=())
@@ -71,26 +85,13 @@ class GreedyNms(nn.Module):
         return (keep.int().sum(1) > 0).view(valid.shape), torch.zeros_like(valid)
 
 
-@torch.library.custom_op("frcnn::top_k", mutates_args=())
-def top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk` on (N, M) scores, with ties in order, as ONNX's TopK and torchvision's NMS have them.
-
-    A confident model's scores tie at exactly 1.
-    """
-    values, index = scores.sort(descending=True, stable=True)
-    return values[:, :count].contiguous(), index[:, :count].contiguous()
-
-
-top_k.register_fake(lambda scores, count: tuple(scores.topk(count)))
-
-
 def best_kept(
-    scores: Tensor, keep: Tensor, changed: Tensor, count: int
+    rank: Ranking, scores: Tensor, keep: Tensor, changed: Tensor, count: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The `count` best of the (N, M) scores that NMS kept, padded with INVALID, and their indices.
 
     The third result, (N, 1), is true where an unsettled box scores enough to belong among them.
     """
-    best, index = top_k(torch.where(keep, scores, INVALID), count)
-    doubtful = torch.where(changed, scores, 2 * INVALID).amax(1, keepdim=True)
-    return best, index, doubtful >= best[:, -1:]
+    # Unsettled boxes compete too. If none gets a place, all that did are settled and kept.
+    best, index = rank(torch.where(keep | changed, scores, INVALID), count)
+    return best, index, changed.int().gather(1, index).amax(1, keepdim=True) > 0

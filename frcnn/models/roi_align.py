@@ -7,6 +7,7 @@ The maps are flattened into one table with a row for each cell. A bin is then a 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,10 +35,25 @@ class Pooling:
         ]
 
 
-class WeightedRows(nn.Module):
-    def forward(self, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-        """For (B, T) `rows` and `weights`, the B weighted sums of T rows of `table`."""
-        return nn.functional.embedding_bag(rows, table, per_sample_weights=weights, mode="sum")
+class Taps(NamedTuple):
+    """Along one axis, the (V, bins, 2S) steps into the table that each bin takes, and weights."""
+
+    rows: Tensor
+    weights: Tensor
+
+
+class SumBins(nn.Module):
+    def forward(self, table: Tensor, y: Taps, x: Taps) -> Tensor:
+        """Each bin's weighted sum of rows of the (cells, F) `table`, as (V, bins_y, bins_x, F)."""
+        rows = y.rows[:, :, None, :, None] + x.rows[:, None, :, None]
+        weights = y.weights[:, :, None, :, None] * x.weights[:, None, :, None]
+        sums = nn.functional.embedding_bag(
+            rows.flatten(0, 2).flatten(1),
+            table,
+            per_sample_weights=weights.flatten(0, 2).flatten(1).to(table.dtype),
+            mode="sum",
+        )
+        return sums.view(*rows.shape[:3], table.shape[1])
 
 
 class RoIAlign(nn.Module):
@@ -52,7 +68,7 @@ class RoIAlign(nn.Module):
         self.maps = pooling.maps[: len(areas) + 1]
         self.register_buffer("areas", torch.tensor([*areas, math.inf]), persistent=False)
         self.register_buffer("scales", torch.tensor(pooling.scales), persistent=False)
-        self.weighted_rows: nn.Module = WeightedRows()
+        self.sum_bins: nn.Module = SumBins()
 
     def levels(self, boxes: Tensor) -> Tensor:
         """The place in `pooling.maps` of the map that each box pools from."""
@@ -81,26 +97,13 @@ class RoIAlign(nn.Module):
         scale = nn.functional.embedding(level, self.scales[:, None])
         x1, y1, x2, y2 = (boxes * scale).split(1, -1)
         bins_y, bins_x = self.pooling.output_size
-        y, weight_y = self._taps(y1, y2, height, bins_y, has_map)
-        x, weight_x = self._taps(x1, x2, width, bins_x, has_map)
-        y = y * width.unsqueeze(-1) + first_row[:, None, None]
+        y = self._taps(y1, y2, height, bins_y, has_map)
+        x = self._taps(x1, x2, width, bins_x, has_map)
+        y = Taps(y.rows * width.unsqueeze(-1) + first_row[:, None, None], y.weights)
+        pooled: Tensor = self.sum_bins(table.flatten(0, 1), y, x)
+        return pooled
 
-        # Spelling out each bin's taps first leaves the big broadcasts a longer inner axis.
-        side = y.shape[-1]
-        taps = side * side
-        y, weight_y = (t[..., None].expand(-1, -1, -1, side).flatten(2) for t in (y, weight_y))
-        x, weight_x = (t[:, :, None].expand(-1, -1, side, -1).flatten(2) for t in (x, weight_x))
-        rows = y[:, :, None] + x[:, None]
-        weights = weight_y[:, :, None] * weight_x[:, None]
-        pooled: Tensor = self.weighted_rows(
-            table.flatten(0, 1), rows.view(-1, taps), weights.to(table.dtype).view(-1, taps)
-        )
-        return pooled.view(-1, bins_y, bins_x, table.shape[-1])
-
-    def _taps(
-        self, start: Tensor, end: Tensor, size: Tensor, bins: int, has_map: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Along one axis, the (V, bins, 2S) cells that each bin reads, and their weights."""
+    def _taps(self, start: Tensor, end: Tensor, size: Tensor, bins: int, has_map: Tensor) -> Taps:
         samples = self.pooling.sampling_ratio
         steps = (torch.arange(bins * samples, device=start.device).float() + 0.5) / samples
         at = start + steps * ((end - start).clamp(min=1) / bins)
@@ -112,4 +115,4 @@ class RoIAlign(nn.Module):
         cells = torch.stack([low, torch.minimum(low + 1, size - 1)], -1)
         cells = torch.where(cells >= 0, cells, 0.0).int()
         weights = torch.stack([(1 - (at - low)) * share, (at - low) * share], -1)
-        return cells.view(-1, bins, 2 * samples), weights.view(-1, bins, 2 * samples)
+        return Taps(cells.view(-1, bins, 2 * samples), weights.view(-1, bins, 2 * samples))

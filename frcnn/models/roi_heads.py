@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from frcnn.models.boxes import BoxCoder, clip_boxes, has_sides, take_boxes
-from frcnn.models.nms import FixedRoundsNms, best_kept, top_k
+from frcnn.models.nms import FixedRoundsNms, best_kept
+from frcnn.models.ranking import ParallelRanking, Ranking
 from frcnn.models.roi_align import RoIAlign
 from frcnn.models.rpn import Proposals
-from frcnn.runtime.contract import INVALID
+from frcnn.runtime.contract import INVALID, OVERFLOWED
 from frcnn.runtime.spec import Selection
 
 NMS_ROUNDS = 16
@@ -27,6 +28,7 @@ class Found(NamedTuple):
     labels: Tensor
     count_: Tensor
     unsettled: Tensor
+    overflowed: Tensor
 
 
 def flat_boxes(proposals: Proposals) -> tuple[Tensor, Tensor]:
@@ -52,6 +54,7 @@ class RoIHeads(nn.Module):
         self.coder = coder
         self.selection = selection
         self.nms: nn.Module = FixedRoundsNms(selection.nms_threshold, NMS_ROUNDS)
+        self.rank: Ranking = ParallelRanking()
         self.channels_last = False
         """Whether `box_head` takes (RoIs, height, width, F), as the pool gives them."""
 
@@ -80,7 +83,8 @@ class RoIHeads(nn.Module):
         scores = logits.softmax(-1)[..., 1:]
         boxes = clip_boxes(self.coder.decode(deltas[:, :, 1:], proposals.boxes[:, :, None]), sizes)
         valid = proposals.valid.unsqueeze(-1) & has_sides(boxes, MIN_SIDE)
-        return boxes, torch.where(valid, scores, INVALID)
+        is_number = scores < OVERFLOWED
+        return boxes, torch.where(is_number, torch.where(valid, scores, INVALID), OVERFLOWED)
 
     def select(self, boxes: Tensor, scores: Tensor) -> Found:
         """The score threshold, NMS within each class, and then the best of all."""
@@ -88,13 +92,14 @@ class RoIHeads(nn.Module):
         boxes, scores = boxes.flatten(1, 2), scores.flatten(1)
         scores = torch.where(scores > self.selection.score_threshold, scores, INVALID)
         looked_at = min(max(NMS_CANDIDATES, wanted), scores.shape[1])
-        passed = (scores > INVALID).int().sum(1, keepdim=True)
-        scores, index = top_k(scores, looked_at)
+        sees_all = looked_at == scores.shape[1]
+        scores, index = self.rank(scores, looked_at)
+        may_miss_some = scores[:, -1:] > (OVERFLOWED if sees_all else INVALID)
         boxes = take_boxes(boxes, index)
         labels = (index - torch.div(index, classes, rounding_mode="trunc") * classes + 1).int()
 
         keep, changed = self.nms(boxes, scores > INVALID, labels)
-        scores, index, unsettled = best_kept(scores, keep, changed, wanted)
+        scores, index, unsettled = best_kept(self.rank, scores, keep, changed, wanted)
         valid = (scores > INVALID).int()
         count = valid.sum(1, keepdim=True)
         return Found(
@@ -102,5 +107,6 @@ class RoIHeads(nn.Module):
             scores.relu(),
             labels.gather(1, index) * valid,
             count.int(),
-            unsettled | ((passed > looked_at) & (count < wanted)),
+            unsettled | (may_miss_some & (count < wanted)),
+            scores[:, :1] == OVERFLOWED,
         )

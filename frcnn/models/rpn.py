@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from frcnn.models.anchors import Anchors
 from frcnn.models.boxes import BoxCoder, clip_boxes, has_sides, take_boxes
 from frcnn.models.nms import FixedRoundsNms, best_kept
-from frcnn.runtime.contract import INVALID
+from frcnn.models.ranking import PADDING, ParallelRanking, Ranking
+from frcnn.runtime.contract import INVALID, OVERFLOWED
 from frcnn.runtime.spec import Selection
 
 NMS_ROUNDS = 24
-_PADDING_LOGIT = -1e30
+_OVERFLOWED_LOGIT = 1e29
 
 
 class Proposals(NamedTuple):
@@ -23,6 +24,8 @@ class Proposals(NamedTuple):
     """(N, R), false for padding."""
     unsettled: Tensor
     """(N, 1), true if NMS needed more rounds."""
+    overflowed: Tensor
+    """(N, 1), true if some anchor's score was not finite."""
 
 
 class RegionProposalNetwork(nn.Module):
@@ -42,6 +45,7 @@ class RegionProposalNetwork(nn.Module):
         self.selection = selection
         self.min_side = min_side
         self.nms: nn.Module = FixedRoundsNms(selection.nms_threshold, NMS_ROUNDS)
+        self.rank: Ranking = ParallelRanking()
 
     def forward(self, features: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Each map's objectness logits (N, HWA) and deltas (N, HWA, 4), in float32."""
@@ -64,23 +68,29 @@ class RegionProposalNetwork(nn.Module):
 
         Boxes that NMS must not see score INVALID. A map with too few anchors is padded with them.
         """
-        padding = logits[0].new_full((logits[0].shape[0], count), _PADDING_LOGIT)
-        best = [torch.cat([x, padding], 1).topk(count) for x in logits]
-        best_logits = torch.stack([x.values for x in best], 1)
-        real = best_logits > _PADDING_LOGIT
-        index = torch.stack([x.indices for x in best], 1) * real.long()
+        best_logits, index = self.rank.each([_overflow_first(x) for x in logits], count)
+        real = best_logits > PADDING
+        index = index * real.long()
         chosen = [take_boxes(x, i) for x, i in zip(deltas, index.unbind(1), strict=True)]
         boxes = self.coder.decode(torch.stack(chosen, 1), self.anchors(index, grids, padded))
         boxes = clip_boxes(boxes, sizes)
         # ONNX Runtime's Sigmoid is too coarse near zero to rank weak proposals.
         scores = best_logits.new_ones(()) / (1 + (best_logits * -1).exp())
         valid = real & has_sides(boxes, self.min_side) & (scores >= self.selection.score_threshold)
-        return boxes, torch.where(valid, scores, INVALID)
+        scores = torch.where(valid, scores, INVALID)
+        return boxes, torch.where(best_logits < _OVERFLOWED_LOGIT, scores, OVERFLOWED)
 
     def select(self, boxes: Tensor, scores: Tensor, valid: Tensor, count: int) -> Proposals:
         """NMS within each map among the `valid` candidates, and then the best `count` of all."""
         keep, changed = self.nms(boxes, valid)
         best, index, unsettled = best_kept(
-            scores.flatten(1), keep.flatten(1), changed.flatten(1), count
+            self.rank, scores.flatten(1), keep.flatten(1), changed.flatten(1), count
         )
-        return Proposals(take_boxes(boxes.flatten(1, 2), index), best > INVALID, unsettled)
+        boxes = take_boxes(boxes.flatten(1, 2), index)
+        return Proposals(boxes, best > INVALID, unsettled, best[:, :1] == OVERFLOWED)
+
+
+def _overflow_first(logits: Tensor) -> Tensor:
+    """Infinities and NaN become the highest logit, so that no sum is needed to find them."""
+    is_finite = (logits > -_OVERFLOWED_LOGIT) & (logits < _OVERFLOWED_LOGIT)
+    return torch.where(is_finite, logits, _OVERFLOWED_LOGIT)

@@ -10,7 +10,7 @@ from unittest import mock
 
 import numpy as np
 
-from frcnn.runtime.backends.choose import parse_device
+from frcnn.runtime.backends.choose import can_run_onnx_on_gpu, parse_device
 from frcnn.runtime.detector import Detector
 from frcnn.runtime.errors import FrcnnError, first_line, require
 from frcnn.runtime.jobs import Options, Record, Task, run_tasks
@@ -71,11 +71,13 @@ def run_on_ray(
     """`run_tasks`'s records, in its order, from the cluster at RAY_ADDRESS or else a local one."""
     if any(is_stream(task.source) for task in tasks):
         raise FrcnnError("--ray is for files: run cameras and streams without it.")
+    if parse_device(device) is None and isinstance(model, EngineFile):
+        raise FrcnnError(f"{model.path} is an engine, and needs a GPU: on a CPU, run its .onnx.")
     if not tasks:
         return
     ray = _connect()
     try:
-        workers, cores, on_gpu = _plan_workers(ray.nodes(), model, device)
+        workers, cores, on_gpu = _plan_workers(ray, model, device)
         blocks = -(-len(tasks) // TASKS_A_BLOCK)
         workers = min(workers, blocks)
         log.info("Running on Ray, with %d workers on %s.", workers, "GPUs" if on_gpu else "CPUs")
@@ -85,7 +87,10 @@ def run_on_ray(
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         # In a list, or Ray would hand each worker a copy of its own in the task's description.
         shared = [ray.put((model, list(tasks), options))]
-        where = "cuda" if on_gpu else device if device.startswith("cpu") else "cpu"
+        if on_gpu:
+            where = "auto" if device == "auto" else "cuda"  # A worker sees only its own GPU.
+        else:
+            where = device if device.startswith("cpu") else "cpu"
         # Items, where `range` would need a free core for its own tasks.
         lines = ray.data.from_items(
             [{"id": i} for i in range(blocks)], override_num_blocks=blocks
@@ -124,11 +129,9 @@ def _connect() -> Any:
     return ray
 
 
-def _plan_workers(
-    nodes: list[dict[str, Any]], model: OnnxFile | EngineFile, device: str
-) -> tuple[int, int, bool]:
+def _plan_workers(ray: Any, model: OnnxFile | EngineFile, device: str) -> tuple[int, int, bool]:
     """How many workers, the cores of each, and whether each has a GPU."""
-    resources = [node["Resources"] for node in nodes if node["Alive"]]
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = int(sum(node.get("GPU", 0) for node in resources))
     cpus = [int(node["CPU"]) for node in resources if node.get("CPU", 0) >= 1]
     if not cpus:
@@ -136,7 +139,10 @@ def _plan_workers(
     needs_gpu = isinstance(model, EngineFile) or device.startswith("cuda")
     if needs_gpu and not gpus:
         raise FrcnnError("The Ray cluster has no GPU.")
-    if gpus and parse_device(device) is not None and model.spec.target == "gpu":
+    may_use_gpu = gpus and device == "auto" and model.spec.target == "gpu"
+    # Only a node with a GPU knows whether it has the libraries too.
+    ask_a_node = ray.remote(num_cpus=0, num_gpus=1)(can_run_onnx_on_gpu)
+    if needs_gpu or (may_use_gpu and ray.get(ask_a_node.remote())):
         return gpus, max(sum(cpus) // gpus, 1), True
     # Several small workers lose less to waiting on each other's threads than one large one.
     cores = min(max(min(cpus) // 2, 1), _MOST_CORES_A_WORKER)

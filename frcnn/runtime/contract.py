@@ -15,10 +15,10 @@ RESULTS = ("boxes", "scores", "labels", "count", "status")
 DETAILS = ("rpn_boxes", "rpn_scores", "candidate_boxes", "candidate_scores")
 """What each NMS was given. The host reads these only to finish an NMS that hit a bound."""
 OUTPUTS = RESULTS + DETAILS
-POOLING_KEY = "frcnn.pooling"
-"""The metadata entry that names RoIAlign's table, rows, weights and sums, for engines to fuse."""
 INVALID = -1.0
 """The score of a row that holds no box."""
+OVERFLOWED = 2.0
+"""The score of a box for which the network overflowed. It outranks the rest, so it shows first."""
 
 
 class Status(enum.IntFlag):

@@ -12,12 +12,13 @@ from frcnn.runtime.backends.choose import open_backend
 from frcnn.runtime.boxes import rescale
 from frcnn.runtime.contract import Arrays
 from frcnn.runtime.detections import Detections
+from frcnn.runtime.device_arrays import is_on_gpu, with_this_threads_stream
 from frcnn.runtime.errors import FrcnnError
 from frcnn.runtime.exact import read_image, run_exactly
 from frcnn.runtime.files import StrPath
 from frcnn.runtime.images import ENCODED, ImageLike, load_frame
 from frcnn.runtime.model_files import EngineFile, OnnxFile, read_model
-from frcnn.runtime.pipeline import Steps, run_in_order
+from frcnn.runtime.pipeline import OnConsumersThread, Steps, run_in_order
 from frcnn.runtime.spec import ModelSpec, Size
 
 
@@ -68,6 +69,7 @@ class Detector:
         of at least that much. A dict passed as `stages` receives each stage's milliseconds.
         """
         check_conf(self.spec, conf)
+        image = self.backend.borrow(image) if is_on_gpu(image) else image
         prepared = self._prepare(image, bgr, stages)[1]
         outputs = self._run([prepared], stages)
         with timed(stages, "postprocess"):
@@ -105,22 +107,32 @@ class Detector:
         """Results in order, while later frames are decoded and copied.
 
         `frames` is read a little ahead, on another thread, and may reuse one buffer. With
-        `return_errors`, a bad frame yields its `FrcnnError` and the stream goes on.
+        `return_errors`, a bad frame yields its `FrcnnError` and the stream goes on. Frames on the
+        GPU are batched if they come as a list or as one array, and otherwise run one at a time.
         """
         check_conf(self.spec, conf)
         if isinstance(frames, ENCODED) or not isinstance(frames, Iterable) or _is_image(frames):
             raise FrcnnError("Expected a list or an iterator of images: for one, use predict().")
-        may_be_reused = not isinstance(frames, list | tuple | np.ndarray)
+        all_at_hand = isinstance(frames, list | tuple | np.ndarray) or is_on_gpu(frames)
+        if all_at_hand:
+            frames = [self._borrow_now(image) for image in frames]
+        else:
+            frames = with_this_threads_stream(frames, self.backend.device)
 
-        def take(image: ImageLike) -> tuple[ImageLike, bool]:
+        def take(image: ImageLike) -> ImageLike | OnConsumersThread:
+            if isinstance(image, FrcnnError):
+                raise image
             if isinstance(image, ENCODED):
-                return bytes(image) if isinstance(image, bytearray | memoryview) else image, False
+                return bytes(image) if isinstance(image, bytearray | memoryview) else image
+            if is_on_gpu(image):
+                # The iterator may have written it on a stream of this thread, or the consumer on
+                # one of its own. Borrowing it on both threads waits for both.
+                self.backend.borrow(image)
+                return OnConsumersThread(lambda: self.predict(image, conf, bgr=bgr))
             frame = load_frame(image, self.spec.transform.channels, bgr=bgr)
-            if not isinstance(frame.pixels, np.ndarray):
-                return frame, may_be_reused
-            if may_be_reused and isinstance(image, np.ndarray):
-                frame = replace(frame, pixels=frame.pixels.copy())
-            return frame, False
+            if isinstance(image, np.ndarray) and not all_at_hand:
+                return replace(frame, pixels=frame.host_pixels().copy())
+            return frame
 
         def run(batch: Sequence[_Prepared]) -> list[Detections | FrcnnError]:
             outputs = self._run(batch, None)
@@ -161,6 +173,13 @@ class Detector:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _borrow_now(self, image: ImageLike) -> ImageLike | FrcnnError:
+        """A failure is kept, to be reported in the image's turn."""
+        try:
+            return self.backend.borrow(image) if is_on_gpu(image) else image
+        except FrcnnError as error:
+            return error
 
     def _prepare(
         self, image: ImageLike, bgr: bool, stages: Stages | None

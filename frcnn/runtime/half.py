@@ -4,19 +4,25 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-_ONLY_MOVE_DATA = frozenset(
-    "Concat Expand Flatten Gather Identity MaxPool Relu Reshape Slice Split Squeeze Transpose "
-    "Trilu Unsqueeze".split()
+from frcnn.runtime.graphs import set_nodes
+
+_NEVER_ROUND = frozenset(
+    "Concat DequantizeLinear Expand Flatten Gather Identity MaxPool Relu Reshape ScatterND Slice "
+    "Split Squeeze Transpose Trilu Unsqueeze".split()
 )
+"""These only move data, or are fused into the layer that reads them."""
 
 
-def widen(data: bytes, *, rounded: bool = False) -> bytes:
-    """The same ONNX model with every half turned into a float.
+def has_halves(model: onnx.ModelProto) -> bool:
+    return any(tensor.data_type == TensorProto.FLOAT16 for tensor in model.graph.initializer)
+
+
+def widen(model: onnx.ModelProto, *, rounded: bool = False) -> None:
+    """Turn every half in `model` into a float.
 
     If `rounded`, each result that was a half is rounded to one, overflow included. That is what a
     GPU does, and what ONNX Runtime's CPU provider would skip.
     """
-    model = onnx.load_from_string(data)
     halves: set[str] = set()
     if rounded:
         inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
@@ -32,7 +38,7 @@ def widen(data: bytes, *, rounded: bool = False) -> bytes:
                     TensorProto.FLOAT if attribute.i == TensorProto.FLOAT16 else attribute.i
                 )
         for i, name in enumerate(node.output):
-            if name in halves and node.op_type not in _ONLY_MOVE_DATA:
+            if name in halves and node.op_type not in _NEVER_ROUND:
                 node.output[i] = exact = f"{name}/exact"
                 nodes += [
                     helper.make_node("Cast", [exact], [f"{name}/half"], to=TensorProto.FLOAT16),
@@ -40,11 +46,8 @@ def widen(data: bytes, *, rounded: bool = False) -> bytes:
                 ]
     for tensor in graph.initializer:
         _widen_tensor(tensor)
-    old = len(graph.node)
-    graph.node.extend(nodes)
-    del graph.node[:old]
+    set_nodes(graph, nodes)
     del graph.value_info[:]
-    return bytes(model.SerializeToString())
 
 
 def _widen_tensor(tensor: TensorProto) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from frcnn.runtime.device_arrays import DeviceArray, describe, is_on_gpu
+from frcnn.runtime.device_arrays import DeviceArray
 from frcnn.runtime.errors import FrcnnError, first_line, install_hint
 from frcnn.runtime.files import read_bytes
 from frcnn.runtime.spec import Size
@@ -43,10 +43,7 @@ class Frame:
 
     def host_pixels(self) -> NDArray[Any]:
         """The pixels as (height, width, bands)."""
-        if isinstance(self.pixels, DeviceArray):
-            raise FrcnnError(
-                "The image is on a GPU, and this runs on the CPU: copy it to the host."
-            )
+        assert isinstance(self.pixels, np.ndarray), "Only a GPU backend borrows arrays on a GPU."
         return np.atleast_3d(self.pixels)
 
     def to_pil(self) -> Image.Image:
@@ -62,10 +59,8 @@ def load_frame(image: ImageLike, channels: int = 3, *, bgr: bool = False) -> Fra
         return image
     if isinstance(image, (*ENCODED, Image.Image)):
         return _from_array(_decode(image, channels), channels, bgr=False)
-    if isinstance(image, np.ndarray):
+    if isinstance(image, np.ndarray | DeviceArray):
         return _from_array(image, channels, bgr=bgr)
-    if is_on_gpu(image):
-        return _from_array(describe(image), channels, bgr=bgr)
     raise FrcnnError(
         f"Expected a path, encoded bytes, a PIL image or a uint8 array of shape "
         f"(height, width, {channels}), got {type(image).__name__}."

@@ -17,14 +17,21 @@ from typing import Any
 class Steps:
     """What to do with each item. An exception from any step becomes that item's result."""
 
-    take: Callable[[Any], tuple[Any, bool]]
-    """Called before the next item is read. Returns the item, and whether to finish it first."""
+    take: Callable[[Any], Any]
+    """Called before the next item is read. Returns the item, or else an `OnConsumersThread`."""
     prepare: Callable[[Any], tuple[Hashable, Any]]
     """Returns a key that a batch must share, and the prepared item."""
     run: Callable[[Sequence[Any]], Sequence[Any]]
     max_batch: int
     lanes: int
     preparers: int
+
+
+@dataclass(frozen=True)
+class OnConsumersThread:
+    """Work that gives an item's result in place of the other steps. Reading waits for it."""
+
+    work: Callable[[], Any]
 
 
 @dataclass(eq=False)
@@ -49,14 +56,10 @@ class _Pipeline:
     def read(self, items: Iterator[Any]) -> None:
         try:
             for number, item in enumerate(items):
-                job, alone = _Job(number), False
+                job = self.take(number, item)
+                held_back = isinstance(job.item, OnConsumersThread)
                 self.order.put(job)
-                try:
-                    job.item, alone = self.steps.take(item)
-                    self.preparers.submit(self.prepare, job)
-                except Exception as error:
-                    job.done.set_result(error)
-                while alone and not self.stopped and not job.done.done():
+                while held_back and not self.stopped and not job.done.done():
                     wait([job.done], timeout=0.5)
                 self.room.acquire()
                 if self.stopped:
@@ -64,6 +67,16 @@ class _Pipeline:
         except BaseException as error:
             self.order.put(error)
         self.order.put(None)
+
+    def take(self, number: int, item: Any) -> _Job:
+        job = _Job(number)
+        try:
+            job.item = self.steps.take(item)
+            if not isinstance(job.item, OnConsumersThread):
+                self.preparers.submit(self.prepare, job)
+        except Exception as error:
+            job.done.set_result(error)
+        return job
 
     def prepare(self, job: _Job) -> None:
         try:
@@ -100,6 +113,8 @@ def run_in_order(items: Iterable[Any], steps: Steps) -> Generator[Any, None, Non
         while (job := pipeline.order.get()) is not None:
             if isinstance(job, BaseException):
                 raise job
+            if isinstance(job.item, OnConsumersThread):
+                job.done.set_result(_result_or_error(job.item.work))
             result = job.done.result()
             pipeline.room.release()
             yield result
@@ -108,3 +123,10 @@ def run_in_order(items: Iterable[Any], steps: Steps) -> Generator[Any, None, Non
         pipeline.room.release()
         pipeline.preparers.shutdown(cancel_futures=True)
         pipeline.runners.shutdown(cancel_futures=True)
+
+
+def _result_or_error(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except Exception as error:
+        return error

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from frcnn.runtime.backends.base import usable_cores
+from frcnn.runtime.backends.choose import runs_on_cpu
 from frcnn.runtime.contract import Arrays
 from frcnn.runtime.detections import Detections
 from frcnn.runtime.detector import Detector
 from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.model_files import read_model
 
 SETTINGS_FILE = "settings.json"
 OUTPUTS = {
@@ -29,11 +31,15 @@ class TritonPythonModel:
         folder = Path(args["model_repository"], args["model_version"])
         settings = json.loads((folder / SETTINGS_FILE).read_text())
         groups = json.loads(args["model_config"])["instance_group"]
-        device = settings["device"] if settings["device"].startswith("cpu") else "cpu"
-        if args["model_instance_kind"] == "GPU":
+        model, asked = read_model(folder / settings["model"]), settings["device"]
+        # For "auto", Triton offers any GPU that it sees, even one that this model cannot use.
+        stays_on_cpu = asked == "auto" and runs_on_cpu(model, asked)
+        if args["model_instance_kind"] == "GPU" and not stays_on_cpu:
             device = f"cuda:{args['model_instance_device_id']}"
+        else:
+            device = asked if asked.startswith("cpu") else "cpu"
         threads = max(usable_cores() // sum(group["count"] for group in groups), 1)
-        self._detector = Detector(folder / settings["model"], device, threads=threads)
+        self._detector = Detector(model, device, threads=threads)
         self._conf = settings["conf"]
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from frcnn.runtime.contract import Arrays
+from frcnn.runtime.device_arrays import DeviceArray
 from frcnn.runtime.images import Frame
 from frcnn.runtime.spec import ModelSpec
 
@@ -26,6 +27,9 @@ class Backend(Protocol):
     max_batch: int
     lanes: int
     """How many calls to `run` can usefully overlap."""
+
+    def borrow(self, array: Any) -> DeviceArray:
+        """Take an image that is on a GPU. It is read after this thread's queued work is done."""
 
     def prepare(self, frame: Frame) -> Any:
         """Do the part of the pre-processing that belongs on the host."""

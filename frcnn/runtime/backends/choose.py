@@ -1,18 +1,19 @@
 """Picks the backend for a model and a device."""
 
-import dataclasses
 import importlib.util
 import re
 
+import onnx
+
+from frcnn.runtime.adapt import adapt_for_cpu
 from frcnn.runtime.backends import onnx_runtime
 from frcnn.runtime.backends.base import Backend
 from frcnn.runtime.backends.host import HostBackend, Runner
 from frcnn.runtime.backends.openvino import openvino_runner
-from frcnn.runtime.backends.tensorrt import TensorRtNetwork, library_for
+from frcnn.runtime.backends.tensorrt import library_for, open_network
 from frcnn.runtime.cuda.backend import GpuBackend
 from frcnn.runtime.cuda.driver import gpu_names
 from frcnn.runtime.errors import FrcnnError
-from frcnn.runtime.half import widen
 from frcnn.runtime.model_files import EngineFile, OnnxFile, check_batch
 
 GPU_BATCH = 4
@@ -48,7 +49,7 @@ def open_backend(
                 f"build it with --max-batch {max_batch}."
             )
         return GpuBackend(
-            model.spec, index, max_batch or built, lambda *on: TensorRtNetwork(trt, model, *on)
+            model.spec, index, max_batch or built, lambda *on: open_network(trt, model, *on)
         )
     if index is None or runs_on_cpu(model, device):
         name, runner = _cpu_runner(model, device, threads)
@@ -60,19 +61,25 @@ def open_backend(
     )
 
 
-def runs_on_cpu(model: OnnxFile, device: str) -> bool:
-    """With "auto", a GPU is used if there is one and onnxruntime-gpu is installed."""
+def runs_on_cpu(model: OnnxFile | EngineFile, device: str) -> bool:
+    """Where `device` puts the model on this machine."""
     if device != "auto":
         return parse_device(device) is None
-    return model.spec.target == "cpu" or not (onnx_runtime.has_cuda_provider() and gpu_names())
+    return isinstance(model, OnnxFile) and (model.spec.target == "cpu" or not can_run_onnx_on_gpu())
+
+
+def can_run_onnx_on_gpu() -> bool:
+    """Whether this machine has both a GPU and onnxruntime-gpu."""
+    return onnx_runtime.has_cuda_provider() and bool(gpu_names())
 
 
 def _cpu_runner(model: OnnxFile, device: str, threads: int | None) -> tuple[str, Runner]:
-    if model.spec.precision == "fp16":
-        model = dataclasses.replace(model, data=widen(model.data))
     prefers_openvino = model.spec.target == "cpu" and importlib.util.find_spec("openvino")
     if device == "cpu:openvino" and model.spec.target != "cpu":
         raise FrcnnError("OpenVINO runs models that were exported with --target cpu.")
     if device == "cpu:openvino" or (prefers_openvino and device != "cpu:onnxruntime"):
         return "openvino-cpu", openvino_runner(model, threads)
-    return "onnxruntime-cpu", onnx_runtime.cpu_runner(model.data, threads)
+    data = model.data
+    if model.spec.target == "gpu":
+        data = adapt_for_cpu(onnx.load_from_string(data))
+    return "onnxruntime-cpu", onnx_runtime.cpu_runner(data, threads)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +45,9 @@ class HostBackend:
         self.runner = runner
         # One run already uses every core: a second would only double the memory.
         self._running = threading.Lock()
+
+    def borrow(self, array: object) -> NoReturn:
+        raise FrcnnError("The image is on a GPU, and this runs on the CPU: copy it to the host.")
 
     def prepare(self, frame: Frame) -> tuple[Floats, Size]:
         return preprocess(frame, self.spec.transform), self.spec.transform.resized(frame.size)

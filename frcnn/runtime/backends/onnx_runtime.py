@@ -1,5 +1,7 @@
 """ONNX Runtime, on the CPU and through its CUDA provider."""
 
+import importlib.util
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -7,16 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, redirect_stdout
 from typing import Any
 
+import onnx
+
+from frcnn.runtime.adapt import adapt_for_cuda
 from frcnn.runtime.backends.base import usable_cores
 from frcnn.runtime.backends.host import Runner
 from frcnn.runtime.contract import INPUTS, Arrays
-from frcnn.runtime.cuda.backend import MAX_GRAPHS
 from frcnn.runtime.cuda.buffers import Tensors
 from frcnn.runtime.cuda.driver import Gpu
+from frcnn.runtime.cuda.network import Graphs, Launch
 from frcnn.runtime.errors import FrcnnError, first_line, install_hint, require
 from frcnn.runtime.model_files import OnnxFile
 
 _CUDA = "CUDAExecutionProvider"
+_NO_GRAPH = -1
 _FATAL_ONLY = 4  # Errors reach us as exceptions, and need not be logged as well.
 
 
@@ -29,10 +35,12 @@ def import_onnxruntime(extra: str = "cpu") -> Any:
 
 def has_cuda_provider() -> bool:
     """Whether onnxruntime-gpu is installed. It says yes even with no driver."""
-    return _CUDA in import_onnxruntime().get_available_providers()
+    installed = importlib.util.find_spec("onnxruntime") is not None
+    return installed and _CUDA in import_onnxruntime().get_available_providers()
 
 
-def cpu_runner(model: bytes, threads: int | None = None) -> Runner:
+def cpu_runner(model: bytes, threads: int | None = None, *, int8_in_float: bool = False) -> Runner:
+    """With `int8_in_float`, Q/DQ nodes only round, and the layers between them run in float."""
     ort = import_onnxruntime()
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -44,6 +52,7 @@ def cpu_runner(model: bytes, threads: int | None = None) -> Runner:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Without this, most signed int8 layers would run in float on x86.
     options.add_session_config_entry("session.qdqisint8allowed", "1")
+    options.add_session_config_entry("session.disable_quant_qdq", str(int(int8_in_float)))
     providers = ["CPUExecutionProvider"]
     session = _call("load", ort.InferenceSession, model, options, providers, enable_fallback=0)
     session.disable_fallback()
@@ -56,9 +65,10 @@ def cpu_runner(model: bytes, threads: int | None = None) -> Runner:
 
 
 class CudaNetwork:
-    """The CUDA provider, on our stream and buffers. It captures its own CUDA graphs."""
+    """The CUDA provider, on our stream and buffers. It captures a graph for each id it gets."""
 
     name = "onnxruntime-cuda"
+    graphs = Graphs.PERMANENT  # It frees none before its session ends.
 
     def __init__(self, model: OnnxFile, gpu: Gpu, stream: int, owner: ExitStack) -> None:
         self._ort = import_onnxruntime("cuda")
@@ -68,17 +78,18 @@ class CudaNetwork:
                 f"and then {install_hint('cuda')}; or build an engine."
             )
         self._gpu = gpu
-        self._graph_ids: dict[tuple[int, ...], int] = {}
+        self._graph_ids = itertools.count(1)
         # The provider keeps its graphs for each calling thread, so it only ever sees one.
         self._thread = owner.enter_context(ThreadPoolExecutor(1, "frcnn-onnxruntime"))
         self._session: Any = None
         owner.callback(setattr, self, "_session", None)
         with redirect_stdout(sys.stderr):  # It prints what it cannot find.
             self._ort.preload_dlls()
+        data = adapt_for_cuda(onnx.load_from_string(model.data))
         try:
-            self._session = self._open(model, stream, graphs=True)
+            self._session = self._open(data, stream, graphs=True)
         except FrcnnError:  # An operator with no CUDA kernel, in a custom layer, rules out graphs.
-            self._session = self._open(model, stream, graphs=False)
+            self._session = self._open(data, stream, graphs=False)
         if _CUDA not in self._session.get_providers():
             raise FrcnnError(
                 f"ONNX Runtime {self._ort.__version__} could not start its CUDA provider, which "
@@ -86,7 +97,7 @@ class CudaNetwork:
             )
         self._session.disable_fallback()
 
-    def _open(self, model: OnnxFile, stream: int, *, graphs: bool) -> Any:
+    def _open(self, model: bytes, stream: int, *, graphs: bool) -> Any:
         settings = {
             "device_id": str(self._gpu.index),
             "user_compute_stream": str(stream),
@@ -95,19 +106,21 @@ class CudaNetwork:
         }
         providers = [(_CUDA, settings)]
         create = self._ort.InferenceSession
-        return self._in_thread("load", create, model.data, None, providers, enable_fallback=0)
+        return self._in_thread("load", create, model, None, providers, enable_fallback=0)
 
-    def bind(self, tensors: Tensors, owner: ExitStack) -> Callable[[], None]:
+    def run(self, tensors: Tensors) -> None:
+        self._bind(tensors, _NO_GRAPH)()
+
+    def capture(self, tensors: Tensors, owner: ExitStack) -> Launch:
+        return self._bind(tensors, next(self._graph_ids))
+
+    def _bind(self, tensors: Tensors, graph_id: int) -> Launch:
         binding = self._session.io_binding()
         for name, (address, (shape, dtype)) in tensors.items():
             bind = binding.bind_input if name in INPUTS else binding.bind_output
             bind(name, "cuda", self._gpu.index, dtype, shape, address)
-        # The provider frees no graph before its session ends. Past the bound, -1 runs without one.
-        shape = tensors["images"].layout.shape
-        if len(self._graph_ids) < MAX_GRAPHS:
-            self._graph_ids.setdefault(shape, len(self._graph_ids) + 1)
         options = self._ort.RunOptions()
-        options.add_run_config_entry("gpu_graph_id", str(self._graph_ids.get(shape, -1)))
+        options.add_run_config_entry("gpu_graph_id", str(graph_id))
         return lambda: self._in_thread("run", self._session.run_with_iobinding, binding, options)
 
     def _in_thread(self, verb: str, function: Callable[..., Any], *args: Any, **more: Any) -> Any:

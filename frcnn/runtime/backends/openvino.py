@@ -6,9 +6,10 @@ import sys
 from typing import Any
 
 from frcnn.runtime.backends.host import Runner
-from frcnn.runtime.contract import INPUTS, OUTPUTS, POOLING_KEY, Arrays, layouts
+from frcnn.runtime.contract import INPUTS, OUTPUTS, Arrays, layouts
 from frcnn.runtime.errors import FrcnnError, require
 from frcnn.runtime.model_files import OnnxFile
+from frcnn.runtime.pooling import PARTS_KEY
 
 
 def import_openvino() -> Any:
@@ -41,7 +42,7 @@ def openvino_runner(model: OnnxFile, threads: int | None = None) -> Runner:
         copy = network.clone()
         if fixed:
             copy.reshape({name: usual[name].shape for name in INPUTS})
-            _fuse_pooling(ov, copy, json.loads(model.metadata.get(POOLING_KEY, "[]")))
+            _fuse_pooling(ov, copy, json.loads(model.metadata.get(PARTS_KEY, "[]")))
         return core.compile_model(copy, "CPU", settings).create_infer_request()
 
     def run(inputs: Arrays) -> Arrays:

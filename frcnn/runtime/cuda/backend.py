@@ -7,39 +7,27 @@ import itertools
 import queue
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import NamedTuple, Protocol
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from frcnn.runtime.backends.base import Stages, timed
 from frcnn.runtime.contract import DETAILS, RESULTS, Arrays
-from frcnn.runtime.cuda.buffers import Lane, NetworkBuffers, Tensors
+from frcnn.runtime.cuda.buffers import Lane, NetworkBuffers
 from frcnn.runtime.cuda.driver import Gpu, bindings, call
+from frcnn.runtime.cuda.graph_cache import GraphCache
 from frcnn.runtime.cuda.kernel import Kernel, make_job
-from frcnn.runtime.device_arrays import DeviceArray
+from frcnn.runtime.cuda.network import Network
+from frcnn.runtime.device_arrays import DeviceArray, describe, gpu_index
 from frcnn.runtime.errors import FrcnnError
 from frcnn.runtime.images import Frame
-from frcnn.runtime.spec import ModelSpec, Size
+from frcnn.runtime.spec import ModelSpec
 
-MAX_GRAPHS = 32
-"""How many (batch, padded size) pairs keep their CUDA graph."""
 _STAGES = ("upload", "preprocess", "network", "download")
-
-
-class Network(Protocol):
-    name: str
-
-    def bind(self, tensors: Tensors, owner: ExitStack) -> Callable[[], None]:
-        """A function that queues one run on these tensors. The inputs hold valid data already."""
-
-
-class _Bound(NamedTuple):
-    launch: Callable[[], None]
-    owner: ExitStack
 
 
 class GpuBackend:
@@ -57,31 +45,38 @@ class GpuBackend:
         self.max_batch = max_batch
         self.always_details = False
         self._computing = threading.Lock()
-        self._bound: OrderedDict[tuple[int, Size], _Bound] = OrderedDict()
         self._suppressed_is_zero = False
         self._lanes: queue.LifoQueue[Lane] = queue.LifoQueue()
         with ExitStack() as context:
             self.gpu = gpu = Gpu(index, context)
             with gpu.current(), ExitStack() as owner:
                 self._stream = gpu.stream(owner)
-                self._network = open_network(gpu, self._stream, owner)
+                # Does no work: it only waits for whatever writes the frames that are on the GPU.
+                self._arrivals = gpu.stream(owner)
+                network = open_network(gpu, self._stream, owner)
+                self._graphs = GraphCache(network, owner)
                 self._kernel = Kernel(gpu, owner)
                 self._buffers = NetworkBuffers(gpu, spec, max_batch, owner)
                 self._ready = gpu.event(owner)
                 self._marks = [gpu.event(owner, timing=True) for _ in range(len(_STAGES) + 1)]
                 for _ in range(self.lanes):
                     self._lanes.put(Lane(gpu, owner))
-                held = (gpu, self._bound, owner.pop_all(), context.pop_all())
-                self._free = weakref.finalize(self, _free, *held)
-        self.name = self._network.name
+                self._free = weakref.finalize(self, _free, gpu, owner.pop_all(), context.pop_all())
+        self.name = network.name
+
+    def borrow(self, array: Any) -> DeviceArray:
+        self._refuse_if_closed()
+        self._refuse_other_gpu(gpu_index(array))
+        with self.gpu.current(), ExitStack() as scratch:
+            described = describe(array, self._arrivals)
+            ordinal = bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+            self._refuse_other_gpu(int(call("cuPointerGetAttribute", ordinal, described.address)))
+            if described.stream != self._arrivals:
+                # Here and now, since its stream may be this thread's own default one.
+                _wait_for(described.stream, self._arrivals, self.gpu.event(scratch))
+        return replace(described, stream=self._arrivals)
 
     def prepare(self, frame: Frame) -> Frame:
-        if isinstance(frame.pixels, DeviceArray):
-            ordinal = bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-            with self.gpu.current():
-                index = int(call("cuPointerGetAttribute", ordinal, frame.pixels.address))
-            if index != self.gpu.index:
-                raise FrcnnError(f"The image is on cuda:{index}, and the model on {self.device}.")
         return frame
 
     def run(
@@ -89,8 +84,7 @@ class GpuBackend:
     ) -> Arrays:
         lane = self._lanes.get()
         try:
-            if not self._free.alive:
-                raise FrcnnError("The detector is closed.")
+            self._refuse_if_closed()
             with self.gpu.current():
                 return self._run(lane, batch, suppressed, stages)
         finally:
@@ -136,8 +130,7 @@ class GpuBackend:
         tensors = self._buffers.tensors(len(batch), padded)
         mark()
         for producer in {array.stream for array in arrays}:
-            call("cuEventRecord", self._ready, producer)
-            call("cuStreamWaitEvent", stream, self._ready, 0)
+            _wait_for(producer, stream, self._ready)
         self._set_suppressed(suppressed)
         mark()
         image_bytes = 4 * transform.channels * padded[0] * padded[1]
@@ -146,7 +139,7 @@ class GpuBackend:
             size = tensors["sizes"].address + i * 8
             self._kernel.launch(make_job(frame, array, transform, image, size), stream)
         mark()
-        self._launcher((len(batch), padded), tensors)()
+        self._graphs.launch(tensors)
         mark()
         self._buffers.start_download(tensors, RESULTS, stream)
         mark()
@@ -168,14 +161,13 @@ class GpuBackend:
             self._buffers.upload("suppressed", zeros, self._stream)
             self._suppressed_is_zero = True
 
-    def _launcher(self, key: tuple[int, Size], tensors: Tensors) -> Callable[[], None]:
-        if key not in self._bound:
-            if len(self._bound) == MAX_GRAPHS:
-                self._bound.popitem(last=False)[1].owner.close()
-            with ExitStack() as owner:
-                self._bound[key] = _Bound(self._network.bind(tensors, owner), owner.pop_all())
-        self._bound.move_to_end(key)
-        return self._bound[key].launch
+    def _refuse_if_closed(self) -> None:
+        if not self._free.alive:
+            raise FrcnnError("The detector is closed.")
+
+    def _refuse_other_gpu(self, index: int | None) -> None:
+        if index not in (None, self.gpu.index):
+            raise FrcnnError(f"The image is on cuda:{index}, and the model on {self.device}.")
 
     def close(self) -> None:
         lanes = [self._lanes.get() for _ in range(self.lanes)]  # Waits for the calls under way.
@@ -186,9 +178,12 @@ class GpuBackend:
                 self._lanes.put(lane)
 
 
-def _free(
-    gpu: Gpu, bound: dict[tuple[int, Size], _Bound], owner: ExitStack, context: ExitStack
-) -> None:
-    with context, gpu.current(), owner:
-        while bound:
-            bound.popitem()[1].owner.close()
+def _wait_for(producer: int, consumer: int, event: Any) -> None:
+    """Hold the stream `consumer` back until the work now queued on `producer` is done."""
+    call("cuEventRecord", event, producer)
+    call("cuStreamWaitEvent", consumer, event, 0)
+
+
+def _free(gpu: Gpu, owner: ExitStack, context: ExitStack) -> None:
+    with context, gpu.current():
+        owner.close()

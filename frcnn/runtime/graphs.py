@@ -1,14 +1,11 @@
 """Small tools for rewriting ONNX graphs."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-
-from frcnn.runtime.backends.onnx_runtime import cpu_runner
-from frcnn.runtime.contract import Arrays
 
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]
@@ -46,18 +43,20 @@ def weight_shapes(model: onnx.ModelProto) -> Shapes:
     return {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
 
 
-def measure_shapes(model: onnx.ModelProto, operators: Collection[str], inputs: Arrays) -> Shapes:
-    """The shape of every weight, and of what nodes of these `operators` read, given `inputs`."""
-    weights = weight_shapes(model)
-    nodes = (node for node in model.graph.node if node.op_type in operators)
-    names = {name for node in nodes for name in node.input if name and name not in weights}
-    watched = onnx.ModelProto()
-    watched.CopyFrom(model)
-    for name in names:
-        watched.graph.node.append(helper.make_node("Shape", [name], [f"{name}/shape"]))
-        watched.graph.output.add(name=f"{name}/shape")
-    outputs = cpu_runner(watched.SerializeToString())(inputs)
-    return weights | {name: tuple(outputs[f"{name}/shape"].tolist()) for name in names}
+def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def set_metadata(model: onnx.ModelProto, changes: Mapping[str, str | None]) -> None:
+    """None removes an entry."""
+    entries = {**metadata_of(model), **changes}
+    helper.set_model_props(model, {key: text for key, text in entries.items() if text is not None})
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
@@ -79,7 +78,7 @@ class Builder:
         return self.several(1, operator, *inputs, **settings)[0]
 
     def several(self, count: int, operator: str, *inputs: Any, **settings: Any) -> list[str]:
-        names = [x if isinstance(x, str) else self._constant(np.asarray(x)) for x in inputs]
+        names = [x if isinstance(x, str) else self._constant(x) for x in inputs]
         key = (operator, *names, repr(settings))
         if key not in self._made:
             name = f"{self._prefix}_{len(self._made)}"
@@ -88,7 +87,11 @@ class Builder:
         return self._made[key]
 
     def _constant(self, values: Any) -> str:
-        values = values.astype(np.float32 if values.dtype.kind == "f" else np.int64)
+        """Python's own numbers become int64 or float32, and doubles become float32."""
+        if not isinstance(values, np.ndarray | np.generic) and np.asarray(values).dtype.kind == "i":
+            values = np.asarray(values, np.int64)
+        values = np.asarray(values)
+        values = values.astype(np.float32) if values.dtype == np.float64 else values
         key = (values.dtype.str, values.shape, values.tobytes())
         if key not in self._made:
             self._made[key] = [f"{self._prefix}_{len(self._made)}"]
