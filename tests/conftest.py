@@ -1,8 +1,11 @@
 """Shared fixtures. Those that need torch import it late: the runtime's tests run without it."""
 
+import gc
+import json
 import logging
 import os
 import runpy
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +13,7 @@ import pytest
 
 from frcnn import Detector
 from frcnn.datasets.scenes import CLASS_NAMES, make_scene
-from tests.helpers import STORED_ONNX, write_voc
+from tests.helpers import STORED, STORED_ONNX, write_voc
 
 if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
     # A share of the cores each, or every library would start a thread for every core.
@@ -106,3 +109,40 @@ def export_demo(tmp_path_factory, photos):
         return path
 
     return export
+
+
+@pytest.fixture(scope="session")
+def kernel_in_c(tmp_path_factory):
+    pytest.importorskip("cuda.bindings")
+    from tests.runtime.fake_gpu import compile_as_c
+
+    return compile_as_c(tmp_path_factory.mktemp("kernel"))
+
+
+@pytest.fixture
+def gpu(monkeypatch, kernel_in_c):
+    """A fake GPU, on which nothing may be left when the test ends."""
+    from frcnn.runtime.cuda import backend, driver
+    from tests.runtime.fake_gpu import FakeDriver
+
+    if driver.gpu_names():
+        pytest.skip("fake handles would reach a driver")
+    fake = FakeDriver(kernel_in_c)
+    for module in (driver, backend):
+        monkeypatch.setattr(module, "bindings", lambda: fake)
+    yield fake
+    gc.collect()
+    assert not fake.live
+
+
+@pytest.fixture
+def engine(tmp_path, monkeypatch, gpu, request):
+    """The path of an engine that a fake TensorRT runs. Its parameter names the library."""
+    from tests.runtime.fake_tensorrt import FakeTensorRt
+
+    name = getattr(request, "param", "tensorrt")
+    monkeypatch.setitem(sys.modules, name, FakeTensorRt(gpu, name))
+    (path := tmp_path / "m.engine").write_bytes(b"a plan")
+    info = json.loads((STORED / "engine-format-1.json").read_text()) | {"library": name}
+    (tmp_path / "m.engine.json").write_text(json.dumps(info))
+    return path

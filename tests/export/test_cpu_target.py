@@ -4,10 +4,9 @@ import pytest
 from onnx import numpy_helper
 
 from frcnn import Detector, FrcnnError
-from frcnn.export import int8, quantize, winograd
+from frcnn.export import winograd
 from frcnn.export.channels_last import stay_channels_last
-from frcnn.export.graphs import measure_shapes
-from frcnn.export.onnx_file import float_graph
+from frcnn.export.shapes import measure_shapes
 from frcnn.models.reference import Reference
 from frcnn.runtime.backends.onnx_runtime import cpu_runner
 from tests.export.test_onnx import IMAGES
@@ -117,52 +116,3 @@ def test_a_cpu_export_is_for_the_cpu_alone(export_demo):
     assert Detector(export_demo("fp32", "cpu")).backend.name == "openvino-cpu"
     with pytest.raises(FrcnnError, match="--target cpu"):
         Detector(export_demo("fp32", "cpu"), "cuda")
-
-
-@pytest.mark.parametrize("target", ["gpu", "cpu"])
-def test_int8_leaves_box_arithmetic_in_float(export_demo, target):
-    model = onnx.load(export_demo("int8", target))
-    weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    makers = {name: node for node in model.graph.node for name in node.output}
-    quantized = [makers.get(n.input[0]) for n in model.graph.node if n.op_type == "QuantizeLinear"]
-    # Besides layers: the image itself, and the pooled features on their way into the box head.
-    others = [node.op_type for node in quantized if node and node.op_type not in ("Conv", "Gemm")]
-    assert set(others) <= {"Relu", "Add", "Resize", "MaxPool", "Reshape"}
-    assert others.count("Reshape") == 1
-    in_float = {n.input[1] for n in model.graph.node if n.op_type in ("Conv", "Gemm")} & set(
-        weights
-    )
-    assert {name.split(".")[-2] for name in in_float} == {"cls_logits", "bbox_pred", "cls_score"}
-    for node in model.graph.node:
-        values = weights.get(node.input[0]) if node.op_type == "DequantizeLinear" else None
-        if values is not None and values.ndim > 1:
-            assert weights[node.input[1]].shape == values.shape[:1]
-            assert np.abs(values.astype(int)).max() <= 64
-
-
-@pytest.mark.parametrize("target", ["gpu", "cpu"])
-def test_onnx_runtime_turns_int8_into_integer_kernels(export_demo, target, tmp_path):
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "o.onnx"), 3
-    options.add_session_config_entry("session.qdqisint8allowed", "1")
-    onnxruntime.InferenceSession(export_demo("int8", target), options)
-    fused = operators(onnx.load(tmp_path / "o.onnx"))
-    assert (fused.count("QLinearConv"), fused.count("QGemm")) == (21, 2)
-
-
-def test_a_sensitive_layer_stays_in_float(demo_model, caplog):
-    """One channel a thousand times the rest leaves no levels for the others."""
-    body = demo_model.requires_grad_(False).backbone.body
-    body.stem[1].weight[:] /= 1000
-    body.stem[1].bias[:] /= 1000
-    body.stem[1].bias[0] = 10
-    body.stride4[0].weight *= 1000
-    body.stride4[0].weight[:, 0] = 0
-    model, spec, _ = float_graph(demo_model, None, False, "cpu", None)
-    with caplog.at_level("INFO", "frcnn"):
-        result = int8.to_int8(model, spec, IMAGES[:8])
-    assert "proved sensitive" in caplog.text
-    assert "not calibrated on" in caplog.text
-    assert operators(result).count("QuantizeLinear") > len(quantize.learned_layers(model)) / 3

@@ -1,24 +1,34 @@
 """Real engines, built with no GPU by TensorRT for RTX."""
 
+import dataclasses
 import hashlib
 import json
 import os
+import threading
+from types import SimpleNamespace
 
+import numpy as np
 import onnx
 import pytest
+import torch
+import torchvision
 
+from benchmarks.engines import inspect_plan
 from frcnn import FrcnnError
 from frcnn.evaluation.strict import strict_detector
 from frcnn.export import build_engine, export_onnx
-from frcnn.export.engine import profile_shapes
+from frcnn.export.engine import _build, profile_shapes
+from frcnn.export.onnx_file import float_graph
 from frcnn.models.reference import Reference
 from frcnn.models.settings import STOCK
+from frcnn.runtime.contract import OUTPUTS
+from frcnn.runtime.graphs import keep_outputs
 from frcnn.runtime.model_files import read_model
 from tests.export.test_onnx import assert_cuda_kernels
 from tests.helpers import STORED_ONNX, assert_matches, run, scene
 from tests.torch_helpers import stock
 
-pytest.importorskip("tensorrt_rtx")
+tensorrt_rtx = pytest.importorskip("tensorrt_rtx")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
@@ -33,9 +43,59 @@ def test_an_engine_is_a_plain_plan_with_its_description_beside_it(export_demo, t
 
 def test_the_profile_comes_from_the_models_own_sizes(tmp_path):
     free = read_model(STORED_ONNX).spec
-    assert profile_shapes(free, 2)["images"] == [(1, 3, 32, 32), (2, 3, 256, 352), (2, 3, 448, 448)]
+    wide, tall = (profile["images"] for profile in profile_shapes(free, 2))
+    assert wide == [(1, 3, 32, 256), (2, 3, 256, 352), (2, 3, 256, 448)]
+    assert tall == [(1, 3, 256, 32), (2, 3, 352, 256), (2, 3, 448, 256)]
     fixed = build_engine(STORED_ONNX, tmp_path / "m.engine", image_size=(1080, 1920), workspace=512)
-    assert profile_shapes(fixed.spec, 1)["images"] == [(1, 3, 256, 448)] * 3
+    assert [p["images"] for p in profile_shapes(fixed.spec, 1)] == [[(1, 3, 256, 448)] * 3]
+
+
+@pytest.mark.parametrize("sizes", [(800, 1333), (320, 320), (500, 300), (33, 70), (None, 200)])
+def test_profiles_hold_every_shape_and_reserve_for_no_other(sizes):
+    spec = read_model(STORED_ONNX).spec
+    transform = dataclasses.replace(spec.transform, min_size=sizes[0], max_size=sizes[1])
+    spec = dataclasses.replace(spec, transform=transform)
+    profiles = [np.array(profile["images"])[:, 2:] for profile in profile_shapes(spec, 1)]
+    for size in spec.input_sizes():
+        assert any((low <= size).all() and (size <= high).all() for low, _, high in profiles)
+    for profile in profiles:
+        assert (np.diff(profile, axis=0) >= 0).all()
+        assert tuple(profile[2]) in spec.input_sizes()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_an_rtx_20_card_gets_its_own_engine_or_the_true_cause(export_demo, precision):
+    file, card = read_model(export_demo(precision)), SimpleNamespace(architecture=75, name="RTX 20")
+
+    def build(card):
+        return _build(tensorrt_rtx, card, threading.Event(), file, file.spec, 1, None, False)
+
+    if precision == "fp32":
+        with pytest.raises(FrcnnError, match=r"no fp32 matrix products.*--precision fp16"):
+            build(card)
+    else:
+        assert build(card) != build(None)
+
+
+def test_resnet_50s_engine_stays_lean(tmp_path):
+    model = torchvision.models.get_model(
+        "fasterrcnn_resnet50_fpn", weights=None, weights_backbone=None
+    )
+    with torch.no_grad():
+        graph = float_graph(model, None, True, "gpu", None)[0]
+    keep_outputs(graph, OUTPUTS)
+    onnx.save(graph, path := tmp_path / "m.onnx")
+    camera = inspect_plan(path, (480, 640))  # 800x1088, once resized and padded.
+    assert camera.activation_mb <= 120
+    assert 40 < camera.other_kernels <= 90
+    assert 60 < camera.most_nodes_fused <= 130  # RoIAlign's sums, and not the boxes behind them.
+    assert inspect_plan(path).activation_mb <= 150
+
+
+def test_an_int8_engine_stays_lean_and_fused(export_demo):
+    half, int8 = (inspect_plan(export_demo(x), (480, 640)) for x in ("fp16", "int8"))
+    assert int8.convolutions_with_relu == half.convolutions_with_relu > 10
+    assert int8.activation_mb <= 30
 
 
 def test_a_parser_error_names_the_node_and_harms_nothing(tmp_path):

@@ -15,9 +15,14 @@ from frcnn.evaluation.strict import strict_detector
 from frcnn.export import export_onnx, onnx_file
 from frcnn.export.self_check import made_up_inputs
 from frcnn.models.reference import Reference
+from frcnn.runtime.adapt import adapt_for_cpu, adapt_for_cuda
 from frcnn.runtime.backends.onnx_runtime import cpu_runner
 from frcnn.runtime.contract import INPUTS, OUTPUTS, layouts
+from frcnn.runtime.graphs import Builder, set_nodes
+from frcnn.runtime.half import widen
+from frcnn.runtime.images import load_frame
 from frcnn.runtime.model_files import read_model
+from frcnn.runtime.pooling import find_chain
 from tests.helpers import assert_matches, assert_same, run, scene
 from tests.torch_helpers import one_map_backbone, tiny
 
@@ -36,7 +41,9 @@ def test_the_graph_meets_its_contract(export_demo, precision):
     file = read_model(export_demo(precision))
     model = onnx.load_from_string(file.data)
     operators = {node.op_type for node in model.graph.node}
-    assert {(entry.domain, entry.version) for entry in model.opset_import} == {("", 18)}
+    assert {(entry.domain, entry.version) for entry in model.opset_import} == {
+        ("", 19 if precision == "int8" else 18)
+    }
     assert not operators & {"If", "Loop", "NonZero", "NonMaxSuppression", "BatchNormalization"}
     assert [value.name for value in (*model.graph.input, *model.graph.output)] == [
         *INPUTS,
@@ -50,6 +57,57 @@ def test_the_graph_meets_its_contract(export_demo, precision):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_onnx_runtimes_forms_of_roi_align_give_the_files_own_sums(export_demo, precision):
+    file = read_model(export_demo(precision))
+    inputs, results = made_up_inputs(file.spec, 2, (256, 288)), []
+    for adapt in (lambda model: None, adapt_for_cpu, adapt_for_cuda):
+        model = onnx.load_from_string(file.data)
+        sums = find_chain(model).sums
+        adapt(model)
+        widen(model)
+        model.graph.output.add(name=sums)
+        operators = [node.op_type for node in model.graph.node]
+        results.append((operators.count("MatMul"), cpu_runner(model.SerializeToString())(inputs)))
+    nms_rounds = 24 + 16
+    assert [count - nms_rounds for count, _ in results] == [0, 49, 7]
+    for _, outputs in results[1:]:
+        np.testing.assert_allclose(outputs[sums], results[0][1][sums], atol=1e-5)
+
+
+def with_ties_in_reverse(model):
+    """Each TopK reads its list backwards, so of equal values it now gives the last first."""
+    op = Builder(model.graph, "reversed")
+    for node in model.graph.node:
+        if node.op_type != "TopK":
+            op.nodes.append(node)
+            continue
+        backwards = op("Slice", node.input[0], [-1], [-(2**62)], [-1], [-1])
+        values, places = op.several(2, "TopK", backwards, node.input[1])
+        places = op("Sub", op("Sub", op("Shape", backwards, start=-1), 1), places)
+        for result, name in zip((values, places), node.output, strict=True):
+            op.nodes.append(onnx.helper.make_node("Identity", [result], [name]))
+    set_nodes(model.graph, op.nodes)
+    return model
+
+
+def test_saturated_scores_match_whatever_order_topk_gives_ties(tmp_path, demo_model):
+    last_layers = (demo_model.rpn.head.cls_logits, demo_model.roi_heads.box_predictor.cls_score)
+    for layer in last_layers:
+        for parameter in layer.requires_grad_(False).parameters():
+            parameter *= 64
+    demo_model.rpn._post_nms_top_n["testing"], demo_model.roi_heads.detections_per_img = 12, 6
+    export_onnx(demo_model, path := tmp_path / "m.onnx")
+    onnx.save(with_ties_in_reverse(onnx.load(path)), other := tmp_path / "reversed.onnx")
+    plain, reverse = Detector(path, "cpu"), Detector(other, "cpu")
+    assert (plain.predict(IMAGES[0]).scores == 1).all()
+    assert assert_matches(Reference(demo_model), reverse, IMAGES).share == 1
+    flat = np.full((240, 320, 3), 90, np.uint8)  # Nearly all of its anchors tie.
+    for image in (*IMAGES[:3], flat):
+        batch = [plain.backend.prepare(load_frame(image))]
+        np.testing.assert_equal(*(x.backend.run(batch, None, None) for x in (plain, reverse)))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 def test_every_node_has_a_cuda_kernel(export_demo, material, precision):
     assert_cuda_kernels(export_demo(precision), material)
 
@@ -64,13 +122,15 @@ def assert_cuda_kernels(path, material):
     # It also gives one operator for each family that shares its kernels.
     kernels |= {"Sub": kernels["Add"], "Mul": kernels["Add"], "Unsqueeze": kernels["Squeeze"]}
     kernels["ReduceMean"] = kernels["ReduceSum"]
-    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    adapt_for_cuda(model := onnx.load(path))
+    graph = onnx.shape_inference.infer_shapes(model).graph
     types = {
         v.name: v.type.tensor_type.elem_type
         for v in (*graph.input, *graph.value_info, *graph.output)
     }
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-    short = {1: "f32", 10: "f16", 6: "i32", 7: "i64", 9: "b"}
+    short = {1: "f32", 10: "f16", 6: "i32", 7: "i64", 9: "b", 3: "i8"}
+    kernels["QuantizeLinear"].append("f16")  # From opset 19, which an int8 file has.
     used = {(n.op_type, short[types[n.input[n.op_type == "Where"]]]) for n in graph.node}
     assert {(op, kind) for op, kind in used if kind not in kernels.get(op, ())} == set()
 
@@ -178,6 +238,18 @@ def test_an_overflow_at_run_time_is_an_error(export_demo):
     detector.backend.runner = lambda inputs: run(inputs | {"images": inputs["images"] * 3e4})
     with pytest.raises(FrcnnError, match="overflowed"):
         detector.predict(IMAGES[0])
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("layer", ["rpn.head.cls_logits", "roi_heads.box_head.fc7"])
+@pytest.mark.parametrize("target", ["gpu", "cpu"])
+def test_an_overflow_in_either_stage_alone_is_an_error(export_demo, tmp_path, target, layer, bad):
+    model = onnx.load(export_demo("fp32", target))
+    bias = next(tensor for tensor in model.graph.initializer if tensor.name == f"{layer}.bias")
+    bias.raw_data = np.float32(bad).tobytes() + bias.raw_data[4:]
+    onnx.save(model, path := tmp_path / "m.onnx")
+    with pytest.raises(FrcnnError, match="overflowed"):
+        Detector(path, "cpu:onnxruntime").predict(IMAGES[0])
 
 
 def test_a_wrong_graph_is_not_written_even_if_it_finds_nothing(tmp_path, monkeypatch):

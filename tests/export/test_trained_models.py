@@ -1,9 +1,11 @@
 """Real models on real photos."""
 
+import importlib.util
 import json
 
 import pytest
 
+from benchmarks.engines import inspect_plan
 from frcnn import Detector, FrcnnError
 from frcnn.datasets import load_dataset
 from frcnn.evaluation.accuracy import average_precision
@@ -51,6 +53,7 @@ def truth(references, datasets):
         ("cells", "fp16", "gpu"),
         ("cells", "fp32", "cpu"),
         ("cells", "int8", "cpu"),
+        ("cells", "int8", "gpu"),
         ("coco_small", "fp32", "gpu"),
     ],
 )
@@ -77,6 +80,10 @@ def test_an_export_meets_its_row_of_the_table(
     assert agreement.holds, agreement.summary()
     lost = average_precision(samples, truth(name)) - average_precision(samples, found)
     assert lost <= AP_LOST[precision]
+    if (precision, target) == ("int8", "gpu") and importlib.util.find_spec("tensorrt_rtx"):
+        plan = inspect_plan(path, (480, 640))
+        assert plan.activation_mb <= 60
+        assert plan.convolutions_with_relu >= 18
 
 
 def test_resnet_50_at_800_pixels_matches_with_every_rewrite(references, datasets, tmp_path):

@@ -12,6 +12,7 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform, res
 from frcnn.models.anchors import Anchors, measure
 from frcnn.models.boxes import BoxCoder, box_iou, clip_boxes
 from frcnn.models.nms import FixedRoundsNms, GreedyNms, best_kept
+from frcnn.models.ranking import PADDING, ParallelRanking, Ranking
 from frcnn.models.reference import to_tensor
 from frcnn.models.roi_align import Pooling, RoIAlign
 from frcnn.runtime import boxes as host
@@ -108,7 +109,7 @@ def test_too_few_rounds_are_either_right_or_reported(seed):
     for rounds in range(1, 6):
         keep, changed = FixedRoundsNms(0.5, rounds)(boxes[None], torch.ones(1, 200, dtype=bool))
         for count in (3, 20, 200):
-            best, index, unsettled = best_kept(scores[None], keep, changed, count)
+            best, index, unsettled = best_kept(Ranking(), scores[None], keep, changed, count)
             assert unsettled or index[best >= 0].tolist() == expected[:count].tolist()
 
 
@@ -117,8 +118,8 @@ def test_a_long_chain_is_reported_unless_only_its_start_is_wanted():
         torch.from_numpy(chain(100))[None], torch.ones(1, 100) > 0
     )
     scores = torch.linspace(1, 0.1, 100)[None]
-    assert best_kept(scores, keep, changed, 50)[2]
-    assert not best_kept(scores, keep, changed, 4)[2]
+    assert best_kept(Ranking(), scores, keep, changed, 50)[2]
+    assert not best_kept(Ranking(), scores, keep, changed, 4)[2]
 
 
 def test_large_boxes_do_not_overflow_when_nms_is_in_half():
@@ -126,6 +127,53 @@ def test_large_boxes_do_not_overflow_when_nms_is_in_half():
     nms.dtype = torch.float16
     boxes = torch.tensor([[[0.0, 0, 1000, 800], [5, 5, 1000, 800]]])
     assert nms(boxes, torch.ones(1, 2) > 0)[0].tolist() == [[True, False]]
+
+
+@pytest.fixture
+def ties_in_reverse(monkeypatch):
+    def topk(values, count):
+        best, places = values.flip(-1).sort(descending=True, stable=True)
+        places = values.shape[-1] - 1 - places
+        return torch.return_types.topk((best[..., :count], places[..., :count]))
+
+    monkeypatch.setattr(torch.Tensor, "topk", topk)
+
+
+def hard_scores(seed, length):
+    """Saturated, in halves, next to each other, tiny or huge."""
+    generator = torch.Generator().manual_seed(seed)
+    normal = torch.randn(2, length, generator=generator)
+    return [
+        (normal * 30).sigmoid(),
+        normal.half().float(),
+        1 - (normal.abs() * 50).round() * 2.0**-24,
+        (normal * 5 - 50).half().float().exp(),
+        (normal * 5000).half().float(),
+        normal * 1e-9 + 1e-7,
+        normal / 100 + 5000,
+    ][seed % 7]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("length", "count"), [(300, 300), (90_001, 1024), (300_000, 3840)])
+def test_ranking_for_a_gpu_is_a_stable_sort_whatever_topk_does_with_ties(
+    ties_in_reverse, seed, length, count
+):
+    scores = hard_scores(seed, length)
+    values, places = scores.sort(descending=True, stable=True)
+    torch.testing.assert_close(
+        ParallelRanking()(scores, count), (values[:, :count], places[:, :count]), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("longest_list", [0, 40_000, 10**6])
+def test_lists_of_any_length_are_ranked_together(ties_in_reverse, seed, longest_list):
+    lists = [hard_scores(seed, length) for length in (9_999, 40_001, 7)]
+    values, places = ParallelRanking(longest_list).each(lists, 100)
+    expected_values, expected_places = Ranking().each(lists, 100)
+    assert torch.equal(values, expected_values)
+    assert torch.equal(places[values > PADDING], expected_places[values > PADDING])
 
 
 def pool_both_ways(maps, boxes, size, output_size=(7, 7), sampling_ratio=2):

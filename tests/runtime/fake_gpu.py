@@ -1,21 +1,15 @@
 """A GPU made of host memory. It shows that calls come in a valid order on valid addresses, and
 that all is freed. It says nothing of a real GPU's results, timing or concurrency."""
 
-import contextlib
 import ctypes
 import itertools
 import subprocess
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 from cuda.bindings import driver
 
-from frcnn.runtime.backends.onnx_runtime import cpu_runner
-from frcnn.runtime.contract import INPUTS, OUTPUTS, layouts
 from frcnn.runtime.cuda.kernel import SOURCE
-from frcnn.runtime.model_files import read_model
-from tests.helpers import STORED_ONNX
 
 _LOOP = """
 int job_size(void) { return sizeof(Job); }
@@ -58,10 +52,25 @@ class FakeDriver:
 
     def __init__(self, kernel):
         self.kernel, self.calls, self.live, self.fail_at = kernel, [], {}, None
-        self.capturing = None
+        self.capturing, self.architecture, self.count = None, 87, 1
+        self.waits = []
+        """Each (consumer, producer) pair of streams that an event has ordered."""
+        self._recorded_on = {}
         self._handles = itertools.count(0x100)
         self._thread = threading.local()
         self._checked = set()
+
+    @property
+    def depth(self):
+        """How many contexts the calling thread has pushed."""
+        return getattr(self._thread, "depth", 0)
+
+    def count_live(self, made_by):
+        return [name for name, _ in self.live.values()].count(made_by)
+
+    def queue(self, work):
+        """Do `work` now, or add it to the graph that is being captured."""
+        work() if self.capturing is None else self.capturing.append(work)
 
     def __getattr__(self, name):
         real = getattr(driver, name)
@@ -76,7 +85,7 @@ class FakeDriver:
                 raise
             except Exception:
                 self._checked.add(name)
-        depth = getattr(self._thread, "depth", 0)
+        depth = self.depth
         assert depth or name.startswith(_NEED_NO_CONTEXT), f"{name} with no current context"
         if name in _MAKES.values():
             handle = 0 if name.endswith("Release") else args[0]
@@ -100,18 +109,23 @@ class FakeDriver:
         elif name == "cuLaunchKernel":
             job = ctypes.c_void_p.from_address(args[9])
             self.kernel.launch(job, args[2] * args[5], args[1] * args[4])
+        elif name == "cuEventRecord":
+            self._recorded_on[args[0]] = args[1]
+        elif name == "cuStreamWaitEvent":
+            self.waits.append((args[0], self._recorded_on[args[1]]))
+        elif name == "cuDeviceGetAttribute":
+            return [divmod(self.architecture, 10)["MINOR" in args[0].name]]
         elif name == "cuStreamBeginCapture":
             self.capturing = []
         elif name == "cuGraphLaunch":
             for work in self.live[args[0]][1]:
                 work()
         return {
-            "cuDeviceGetCount": [1],
+            "cuDeviceGetCount": [self.count],
             "cuDeviceGet": [0],
             "cuDeviceGetName": [b"Fake\0  "],
-            "cuDeviceGetAttribute": [8 if "MAJOR" in getattr((args or [0])[0], "name", "") else 7],
             "cuModuleGetFunction": [1],
-            "cuPointerGetAttribute": [0],
+            "cuPointerGetAttribute": [self.count - 1],
             "cuEventElapsedTime": [1.0],
             "cuMemGetInfo": [1, 2],
         }.get(name, [])
@@ -134,62 +148,3 @@ class FakeDriver:
             (a, x.size) for a, (name, x) in list(self.live.items()) if name.startswith("cuMem")
         ]
         assert any(start <= address and address + size <= start + n for start, n in blocks)
-
-
-def fake_tensorrt(gpu, name="tensorrt"):
-    """Whatever the plan, its engine runs the stored demo model on the addresses it was given."""
-    model = read_model(STORED_ONNX)
-    run = cpu_runner(model.data)
-
-    class Context:
-        def __init__(self, strategy):
-            self.shapes, self.addresses, self.memory = {}, {}, None
-
-        def set_input_shape(self, name, shape):
-            self.shapes[name] = shape
-            return True
-
-        def set_tensor_address(self, name, address):
-            self.addresses[name] = address
-            return address % 256 == 0
-
-        def set_device_memory(self, address, size):
-            self.memory = address, size
-
-        def execute_async_v3(self, stream):
-            assert stream in gpu.live
-            self.work() if gpu.capturing is None else gpu.capturing.append(self.work)
-            return True
-
-        def work(self):
-            gpu.check_range(*self.memory)
-            batch, _, *padded = self.shapes["images"]
-            arrays = {
-                n: view(self.addresses[n], x) for n, x in layouts(model.spec, batch, padded).items()
-            }
-            for array in arrays.values():
-                gpu.check_range(array.ctypes.data, array.nbytes)
-            outputs = run({name: arrays[name] for name in INPUTS})
-            module.tamper(outputs, arrays["suppressed"])
-            for name in OUTPUTS:
-                arrays[name][...] = outputs[name]
-
-    class Anything:
-        def __getattr__(self, name):
-            return lambda *args: b"kernels" if name == "serialize" else Anything()
-
-    engine = SimpleNamespace(
-        device_memory_size_v2=1000, create_execution_context=Context, create_runtime_config=Anything
-    )
-    module = type(contextlib)(name)
-    vars(module).update(
-        __version__="10.3.0",
-        __spec__=SimpleNamespace(),
-        ILogger=type("ILogger", (), {}),
-        Runtime=lambda logger: SimpleNamespace(deserialize_cuda_engine=lambda plan: module.engine),
-        ExecutionContextAllocationStrategy=SimpleNamespace(USER_MANAGED=2),
-        CudaGraphStrategy=SimpleNamespace(WHOLE_GRAPH_CAPTURE=1),
-        engine=engine,
-        tamper=lambda outputs, suppressed: None,
-    )
-    return module

@@ -2,12 +2,10 @@
 
 import ctypes
 import dataclasses
-import gc
 import itertools
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,43 +15,16 @@ pytest.importorskip("cuda.bindings")
 from frcnn import Detector, FrcnnError
 from frcnn.export.engine import _check
 from frcnn.runtime.backends import onnx_runtime
+from frcnn.runtime.backends.tensorrt import logger_for
 from frcnn.runtime.contract import INPUTS, Layout
-from frcnn.runtime.cuda import backend, driver, kernel
+from frcnn.runtime.cuda import graph_cache, kernel
 from frcnn.runtime.device_arrays import DeviceArray
 from frcnn.runtime.images import load_frame
 from frcnn.runtime.model_files import read_model
 from frcnn.runtime.preprocess import preprocess
-from tests.helpers import STORED, STORED_ONNX, assert_same, scene
-from tests.runtime.fake_gpu import FakeDriver, compile_as_c, fake_tensorrt, view
-
-pytestmark = pytest.mark.skipif(
-    bool(driver.gpu_names()), reason="fake handles would reach a driver"
-)
-
-
-@pytest.fixture(scope="module")
-def kernel_in_c(tmp_path_factory):
-    return compile_as_c(tmp_path_factory.mktemp("kernel"))
-
-
-@pytest.fixture
-def gpu(monkeypatch, kernel_in_c):
-    fake = FakeDriver(kernel_in_c)
-    for module in (driver, backend):
-        monkeypatch.setattr(module, "bindings", lambda: fake)
-    yield fake
-    gc.collect()
-    assert not fake.live
-
-
-@pytest.fixture
-def engine(tmp_path, monkeypatch, gpu, request):
-    name = getattr(request, "param", "tensorrt")
-    monkeypatch.setitem(sys.modules, name, fake_tensorrt(gpu, name))
-    (path := tmp_path / "m.engine").write_bytes(b"a plan")
-    info = json.loads((STORED / "engine-format-1.json").read_text()) | {"library": name}
-    (tmp_path / "m.engine.json").write_text(json.dumps(info))
-    return path
+from frcnn.runtime.serving import TritonPythonModel
+from tests.helpers import STORED_ONNX, assert_same, run, scene
+from tests.runtime.fake_gpu import view
 
 
 @pytest.mark.parametrize("architecture", [87, 90])
@@ -106,6 +77,7 @@ def test_data_reaches_the_network_and_comes_back(engine, detector):
 def test_a_steady_call_is_one_upload_one_kernel_one_graph_and_one_download(engine, gpu):
     with Detector(engine) as opened:
         opened.predict(scene(0))
+        opened.predict(scene(0))
         gpu.calls.clear()
         opened.predict(scene(1))
     assert [name for name in gpu.calls if name != "cuCtxPushCurrent"] == [
@@ -119,12 +91,73 @@ def test_a_steady_call_is_one_upload_one_kernel_one_graph_and_one_download(engin
     ]
 
 
-def test_the_graph_cache_is_bounded(engine, gpu, monkeypatch):
-    monkeypatch.setattr(backend, "MAX_GRAPHS", 3)
+def test_a_shape_is_captured_when_it_recurs(engine, gpu, detector):
     with Detector(engine) as opened:
-        for width in range(256, 449, 32):
-            opened.predict(scene(0, (256, width)))
-        assert [name for name, _ in gpu.live.values()].count("cuGraphInstantiate") == 3
+        for size in [(480, 640), (640, 480), (300, 300)]:
+            opened.predict(scene(0, size))
+        assert gpu.count_live("cuGraphInstantiate") == 0
+        assert_same(opened.predict(scene(1, (640, 480))), detector.predict(scene(1, (640, 480))))
+        assert gpu.count_live("cuGraphInstantiate") == 1
+
+
+def test_evicting_a_graph_frees_its_context_and_nothing_else(engine, gpu, detector, monkeypatch):
+    monkeypatch.setattr(graph_cache, "MAX_GRAPHS", 2)
+    evicted, kept, newcomer = (scene(0, (height, 448)) for height in (64, 96, 128))
+    with Detector(engine) as opened:
+        for image in [evicted] * 2 + [kept] * 3 + [newcomer] * 12:
+            opened.predict(image)
+        alive = [context() is not None for context in sys.modules["tensorrt"].contexts]
+        assert alive == [True, False, True, True]
+        assert gpu.count_live("cuGraphInstantiate") == 2
+        for image in (kept, evicted, newcomer):
+            assert_same(opened.predict(image), detector.predict(image))
+
+
+@pytest.mark.parametrize("engine", ["tensorrt_rtx"], indirect=True)
+def test_rtx_has_one_context_and_keeps_its_kernels(engine, gpu, detector):
+    trt = sys.modules["tensorrt_rtx"]
+    with Detector(engine) as opened:
+        for size in [(480, 640), (640, 480), (300, 300)] * 3:
+            assert_same(opened.predict(scene(0, size)), detector.predict(scene(0, size)))
+    assert len(trt.contexts) == 1
+    assert "cuStreamBeginCapture" not in gpu.calls
+    Detector(engine).close()
+    assert trt.configs[-1].cached == b"kernels"
+
+
+@pytest.mark.parametrize("engine", ["tensorrt_rtx"], indirect=True)
+def test_rtx_names_the_true_cause_on_an_old_card(engine, gpu):
+    gpu.architecture = 75
+    Detector(engine).close()
+    description = engine.with_suffix(".engine.json")
+    description.write_text(json.dumps(json.loads(description.read_text()) | {"gpu": None}))
+    with pytest.raises(FrcnnError, match=r"for RTX 30 cards and later.*frcnn build"):
+        Detector(engine)
+    gpu.architecture = 61
+    with pytest.raises(FrcnnError, match="needs an RTX 20 card or later"):
+        Detector(engine)
+
+
+def test_an_engine_with_one_profile_for_all_shapes_runs(engine, detector):
+    wide, tall = (trt := sys.modules["tensorrt"]).profiles
+    trt.profiles = [wide | {"images": [(1, 3, 32, 32), wide["images"][1], (2, 3, 448, 448)]}]
+    assert wide != tall
+    with Detector(engine) as opened:
+        assert_same(opened.predict(scene(0, (640, 480))), detector.predict(scene(0, (640, 480))))
+
+
+def test_the_stand_in_refuses_what_the_library_would(engine):
+    trt = sys.modules["tensorrt"]
+    loaded = trt.Runtime(logger_for(trt)).deserialize_cuda_engine(b"a plan")
+    context = loaded.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+    assert context.set_tensor_address("images", memory=256)
+    for arguments in [("images",), (256, "images"), ("images", 256, 0), ("images", None)]:
+        with pytest.raises(TypeError):
+            context.set_tensor_address(*arguments)
+    with pytest.raises(TypeError):
+        loaded.create_execution_context(2)
+    with pytest.raises(AttributeError):
+        context.execute_async_v2  # noqa: B018
 
 
 def test_an_unsettled_nms_is_finished_and_leaves_nothing_behind(engine, detector):
@@ -137,46 +170,17 @@ def test_an_unsettled_nms_is_finished_and_leaves_nothing_behind(engine, detector
 
     with Detector(engine) as opened:
         opened.predict(scene())
+        opened.predict(scene())
         sys.modules["tensorrt"].tamper = unsettle
         for seed in (0, 1):
             assert_same(opened.predict(scene(seed)), detector.predict(scene(seed)), 1e-5)
     assert seen == [False, True, False, True]
 
 
-class OnGpuByDlpack:
-    def __init__(self, pixels):
-        self.pixels = pixels
-
-    def __dlpack_device__(self):
-        return 2, 0
-
-    def __dlpack__(self, stream):
-        return self.pixels.__dlpack__()
-
-
-def on_gpu_by_interface(pixels):
-    return SimpleNamespace(__cuda_array_interface__=pixels.__array_interface__, owner=pixels)
-
-
-@pytest.mark.parametrize("wrap", [OnGpuByDlpack, on_gpu_by_interface])
-def test_frames_on_the_gpu_are_not_copied(engine, gpu, detector, wrap):
-    planar = np.ascontiguousarray(scene().transpose(2, 0, 1)).transpose(1, 2, 0)
-    with Detector(engine) as opened:
-        opened.predict(scene())
-        gpu.calls.clear()
-        for found in opened.stream(wrap(x) for x in (scene(), planar)):
-            assert_same(found, detector.predict(scene()))
-        assert "cuMemcpyHtoDAsync" not in gpu.calls
-        with pytest.raises(FrcnnError, match="float32"):
-            opened.predict(wrap(scene().astype(np.float32)))
-    with pytest.raises(FrcnnError, match="on a GPU"):
-        detector.predict(wrap(scene()))
-
-
 def test_a_failure_at_any_step_frees_what_was_taken(engine, gpu):
     def use():
         with Detector(engine) as opened:
-            for size in [(64, 400), (100, 640)]:
+            for size in [(64, 400), (100, 640), (64, 400)]:
                 opened.predict(scene(0, size))
 
     use()
@@ -192,7 +196,7 @@ def test_an_engine_for_another_gpu_or_version_says_how_to_rebuild_it(engine):
     trt = sys.modules["tensorrt"]
     with pytest.raises(FrcnnError, match="no GPU cuda:3"):
         Detector(engine, "cuda:3")
-    trt.engine = None
+    trt.loads = False
     with pytest.raises(
         FrcnnError, match=r"built for Orin, does not load on this Fake.*frcnn build"
     ):
@@ -215,7 +219,8 @@ def test_the_probe_passes_a_right_engine_and_fails_a_wrong_one(engine, caplog):
 @pytest.fixture
 def cuda_provider(monkeypatch, gpu):
     """ONNX Runtime with a CUDA provider that runs on the CPU, at the bound addresses."""
-    ort, run = onnx_runtime.import_onnxruntime(), onnx_runtime.cpu_runner(STORED_ONNX.read_bytes())
+    ort = onnx_runtime.import_onnxruntime()
+    network = onnx_runtime.cpu_runner(STORED_ONNX.read_bytes())
 
     class Binding(dict):
         def bind_input(self, name, device_type, device_id, element_type, shape, buffer_ptr):
@@ -237,24 +242,55 @@ def cuda_provider(monkeypatch, gpu):
 
         def run_with_iobinding(self, binding, options):
             self.graph_ids.append(options.get_run_config_entry("gpu_graph_id"))
-            for name, values in run({name: binding[name] for name in INPUTS}).items():
+            for name, values in network({name: binding[name] for name in INPUTS}).items():
                 binding[name][...] = values
 
     monkeypatch.setattr(ort, "InferenceSession", Session)
-    monkeypatch.setattr(ort, "preload_dlls", lambda: None)
+    monkeypatch.setattr(ort, "preload_dlls", lambda: None, raising=False)
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     return Session
 
 
 def test_the_cuda_provider_gets_a_graph_id_for_each_shape(detector, cuda_provider, monkeypatch):
-    monkeypatch.setattr(onnx_runtime, "MAX_GRAPHS", 2)
+    monkeypatch.setattr(graph_cache, "MAX_GRAPHS", 2)
     with Detector(STORED_ONNX) as opened:
-        for size in [(480, 640), (640, 480), (480, 640), (300, 300)]:
+        for size in [(64, 448), (448, 64)] * 2 + [(96, 448)] * 20 + [(64, 448)]:
             assert_same(opened.predict(scene(0, size)), detector.predict(scene(0, size)))
-    assert cuda_provider.graph_ids == ["1", "2", "1", "-1"]
+    assert cuda_provider.graph_ids == ["-1", "-1", "1", "2", *["-1"] * 20, "1"]
 
 
 def test_a_silent_fall_back_to_the_cpu_is_an_error(cuda_provider):
     cuda_provider.providers = ("CPUExecutionProvider",)
     with pytest.raises(FrcnnError, match="could not start its CUDA provider"):
         Detector(STORED_ONNX, "cuda")
+
+
+def under_triton(repository):
+    """The device that the repository's model takes when Triton offers it a GPU."""
+    model = TritonPythonModel()
+    model.initialize(
+        {
+            "model_repository": str(repository / "frcnn"),
+            "model_version": "1",
+            "model_config": json.dumps({"instance_group": [{"count": 1}]}),
+            "model_instance_kind": "GPU",
+            "model_instance_device_id": "0",
+        }
+    )
+    device = model._detector.backend.device
+    model.finalize()
+    return device
+
+
+def test_auto_under_triton_leaves_a_gpu_that_it_has_no_provider_for(gpu, tmp_path):
+    run("triton", STORED_ONNX, "-o", tmp_path / "auto")
+    assert under_triton(tmp_path / "auto") == Detector(STORED_ONNX).backend.device == "cpu"
+    run("triton", STORED_ONNX, "-o", tmp_path / "cuda", "--device", "cuda")
+    with pytest.raises(FrcnnError, match="no CUDA provider"):
+        under_triton(tmp_path / "cuda")
+
+
+def test_auto_under_triton_takes_a_gpu_that_it_can_use(cuda_provider, engine, tmp_path):
+    for name, model in {"onnx": STORED_ONNX, "engine": engine}.items():
+        run("triton", model, "-o", tmp_path / name)
+        assert under_triton(tmp_path / name) == "cuda:0"

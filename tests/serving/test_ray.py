@@ -86,6 +86,7 @@ def workers_of(nodes):
 
 
 def test_a_killed_worker_on_a_two_node_cluster_costs_nothing(job, tmp_path):
+    """One node claims a GPU. With no CUDA provider there, `auto` must leave it, as without Ray."""
     with two_nodes() as (nodes, address):
         environment, out = os.environ | LOOPBACK | {"RAY_ADDRESS": address}, tmp_path / "out.jsonl"
         process = start("predict", STORED_ONNX, job, "--ray", "-o", out, env=environment)

@@ -1,4 +1,7 @@
-"""Starts a Ray cluster of two one-core nodes on loopback, prints its address, and waits for EOF."""
+"""Starts a Ray cluster of two one-core nodes on loopback, prints its address, and waits for EOF.
+
+One of them claims a GPU, which it need not have.
+"""
 
 import sys
 
@@ -9,8 +12,13 @@ if __name__ == "__main__":
         from ray.cluster_utils import Cluster
 
         cluster = Cluster()
-        for _ in range(2):
-            cluster.add_node(num_cpus=1, object_store_memory=300 << 20, node_ip_address="127.0.0.1")
+        for gpus in (0, 1):
+            cluster.add_node(
+                num_cpus=1,
+                num_gpus=gpus,
+                object_store_memory=300 << 20,
+                node_ip_address="127.0.0.1",
+            )
     try:
         print(cluster.address, flush=True)
         sys.stdin.read()
