@@ -7,23 +7,23 @@ rounds, so that a change in the machine's speed falls on all alike.
 """
 
 import dataclasses
-import functools
-import importlib.util
 import json
 import multiprocessing
+import os
 import re
+import signal
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import click
 
-from benchmarks import peers
-from frcnn import Detections, Detector
+from benchmarks import report
+from benchmarks.routes import Route, Workload, cpu_routes, gpu_routes, load, route_for_file
+from frcnn import Detections
 from frcnn.cli import options
 from frcnn.evaluation.agreement import RULES, Agreement
 from frcnn.evaluation.latency import peak_host_memory, percentiles, time_calls, warm_up
@@ -37,13 +37,6 @@ RESULTS = Path(__file__).with_name("results")
 _detect: Any = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Route:
-    name: str
-    precision: Any
-    open: Callable[[], peers.Detect]
-
-
 @click.command(help=__doc__)
 @click.argument("source")
 @click.argument("images", type=options.PATH, nargs=-1, required=True)
@@ -53,6 +46,7 @@ class Route:
 @click.option("--rounds", default=3, show_default=True)
 @click.option("--calibration", type=options.PATH, help="Images for an int8 export, to time it too.")
 @click.option("--also", type=options.PATH, multiple=True, help="Another export, such as tune's.")
+@click.option("--start-seconds", default=3600, help="Give up on routes not started by then.")
 @click.option("--results", type=options.PATH, default=RESULTS, help="The folder to write to.")
 def main(
     source: str,
@@ -63,20 +57,19 @@ def main(
     rounds: int,
     calibration: Path | None,
     also: tuple[Path, ...],
+    start_seconds: int,
     results: Path,
 ) -> None:
     from frcnn.models.reference import Reference
 
     frames = (load_frame(file) for file in find_images(images))
     photos = [frame.pixels for frame in frames if size in (None, frame.size)][:count]
-    machine, model = describe_machine(), _load(source)
-    reference = Reference(model)
+    machine, reference = describe_machine(), Reference(load(source))
     expected = [reference.predict(photo) for photo in photos]
     with tempfile.TemporaryDirectory() as folder:
-        make = _gpu_routes if machine.gpus else _cpu_routes
-        routes = make(source, model, photos, Path(folder), calibration)
-        routes += [_exported(f"frcnn {path.stem}", path, "auto") for path in also]
-        rows = _race(routes, photos, expected, rounds)
+        work = Workload(source, photos, Path(folder), calibration)
+        routes = [*(gpu_routes if machine.gpus else cpu_routes)(work), *map(route_for_file, also)]
+        rows = _race(routes, photos, expected, rounds, time.monotonic() + start_seconds)
 
     device = machine.gpus[0] if machine.gpus else machine.processor
     path = results / (re.sub(r"\W+", "-", device.lower()).strip("-") + ".json")
@@ -85,83 +78,23 @@ def main(
     shapes = sorted({f"{photo.shape[1]}x{photo.shape[0]}" for photo in photos})
     content["models"][name] = {"images": len(photos), "image_sizes": shapes, "routes": rows}
     write_bytes(path, (json.dumps(content, indent=1, sort_keys=True) + "\n").encode())
+    click.echo(report.table(content | {"models": {name: content["models"][name]}}, full=True))
     for row in rows:
-        click.echo(json.dumps(row))
+        if "error" in row:
+            click.echo(f"No figure for {row['route']} in {row['precision']}: {row['error']}.")
 
 
-def _cpu_routes(
-    source: str, model: Any, photos: list[Any], folder: Path, calibration: Path | None
-) -> list[Route]:
-    from frcnn.export import export_onnx
-
-    peers.export_old(model, photos[0], old := folder / "old.onnx")
-    routes = [
-        Route("torchvision", "fp32", functools.partial(_torchvision, source, "cpu")),
-        Route("old export, ONNX Runtime", "fp32", functools.partial(peers.onnxruntime, old, "cpu")),
-    ]
-    engines = {"ONNX Runtime": "cpu:onnxruntime"}
-    if importlib.util.find_spec("openvino"):
-        engines["OpenVINO"] = "cpu:openvino"
-        sizes = {photo.shape[:2] for photo in photos}
-        fixed = sizes.pop() if len(sizes) == 1 else None
-        routes.append(
-            Route("old export, OpenVINO", "fp32", functools.partial(peers.openvino, old, fixed))
-        )
-    export_onnx(model, portable := folder / "gpu.onnx")
-    routes.append(_exported("frcnn, GPU graph on ONNX Runtime", portable, "cpu"))
-    for precision, images in {"fp32": None, "int8": calibration}.items():
-        if precision == "fp32" or images:
-            path = folder / f"{precision}.onnx"
-            export_onnx(model, path, precision=precision, target="cpu", calibration=images)
-            routes += [
-                _exported(f"frcnn, {name}", path, device) for name, device in engines.items()
-            ]
-    return routes
-
-
-def _gpu_routes(
-    source: str, model: Any, photos: list[Any], folder: Path, calibration: Path | None
-) -> list[Route]:
-    from frcnn.export import export_onnx
-    from frcnn.runtime.backends.onnx_runtime import has_cuda_provider
-
-    size, partial = photos[0].shape[:2], functools.partial
-    has_trt = any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx")))
-    if has_trt or has_cuda_provider():
-        peers.export_old(model, photos[0], folder / "old.onnx")
-    compiled = partial(_torchvision, source, "cuda", half=True, compiled=True)
-    routes = [Route("torchvision, compiled backbone", "fp16", compiled)]
-    for precision in ("fp32", "fp16", *["int8"] * bool(calibration)):
-        half, old, path = precision == "fp16", folder / "old.onnx", folder / f"{precision}.onnx"
-        opens: dict[str, Any] = {}
-        if precision != "int8":
-            opens["torchvision"] = partial(_torchvision, source, "cuda", half=half)
-            opens["frcnn, PyTorch"] = partial(_ours_in_torch, source, precision)
-            if has_cuda_provider():
-                opens["old export, ONNX Runtime"] = partial(
-                    peers.onnxruntime, old, "cuda", half=half
-                )
-                opens["frcnn, ONNX Runtime"] = partial(_ours, path, "cuda")
-            if has_trt:
-                opens["old export, TensorRT"] = partial(peers.tensorrt, old, size, half=half)
-        if has_trt:
-            opens["frcnn, TensorRT"] = partial(_ours_as_engine, path)
-        if has_trt or has_cuda_provider():
-            images = calibration if precision == "int8" else None
-            export_onnx(model, path, precision=precision, calibration=images)
-        routes += [Route(name, precision, function) for name, function in opens.items()]
-    return routes
-
-
-def _race(routes: list[Route], photos: list[Any], expected: list[Any], rounds: int) -> list[Any]:
+def _race(
+    routes: list[Route], photos: list[Any], expected: list[Any], rounds: int, deadline: float
+) -> list[Any]:
     rows, running = [], []
     with ExitStack() as stack:
         for route in routes:
             pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
             rows.append(row := {"route": route.name, "precision": route.precision})
             try:
-                found = pool.submit(_start, route, photos).result()
-            except Exception as error:  # A peer that fails is a result too.
+                found = _start_in(pool, route, photos, deadline)
+            except Exception as error:  # A route that fails is a result too.
                 row["error"] = first_line(error)
                 continue
             agreement = Agreement(RULES[route.precision])
@@ -182,6 +115,21 @@ def _race(routes: list[Route], photos: list[Any], expected: list[Any], rounds: i
     return rows
 
 
+def _start_in(pool: ProcessPoolExecutor, route: Route, photos: list[Any], deadline: float) -> Any:
+    """Opens the route in the pool's one process, and returns its detections."""
+    if missing := route.missing_packages():
+        raise RuntimeError(f"it needs {' and '.join(missing)}")
+    if time.monotonic() < deadline:
+        if route.export:
+            route.export()
+        process = pool.submit(os.getpid).result()
+        started = pool.submit(_start, route, photos)
+        if wait([started], deadline - time.monotonic()).done:
+            return started.result()
+        os.kill(process, signal.SIGKILL)
+    raise RuntimeError("the time for starting routes ran out")
+
+
 def _start(route: Route, photos: list[Any]) -> list[Any]:
     global _detect
     _detect = route.open()
@@ -191,47 +139,6 @@ def _start(route: Route, photos: list[Any]) -> list[Any]:
 
 def _round(photos: list[Any]) -> list[float]:
     return time_calls(_detect, photos, 1)
-
-
-def _load(source: str) -> Any:
-    from frcnn.models.sources import load_source
-
-    return load_source(source).model
-
-
-def _torchvision(source: str, device: str, **settings: bool) -> peers.Detect:
-    return peers.torchvision(_load(source), device, **settings)
-
-
-def _exported(name: str, path: Path, device: str) -> Route:
-    from frcnn.runtime.model_files import read_model
-
-    return Route(name, read_model(path).spec.precision, functools.partial(_ours, path, device))
-
-
-def _ours(path: Path, device: str) -> peers.Detect:
-    return _arrays(Detector(path, device))
-
-
-def _ours_as_engine(path: Path) -> peers.Detect:
-    from frcnn.export import build_engine
-
-    build_engine(path, engine := path.with_suffix(".engine"))
-    return _ours(engine, "cuda")
-
-
-def _ours_in_torch(source: str, precision: Any) -> peers.Detect:
-    from frcnn.models.backend import torch_detector
-
-    return _arrays(torch_detector(_load(source), device="cuda", precision=precision))
-
-
-def _arrays(detector: Detector) -> peers.Detect:
-    def detect(pixels: Any) -> Any:
-        found = detector.predict(pixels)
-        return found.boxes, found.scores, found.labels
-
-    return detect
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ def torchvision(model: Any, device: str, *, half: bool = False, compiled: bool =
 
     on_gpu = device != "cpu"
     torch.backends.cudnn.benchmark = True
+    # cuDNN would run fp32 convolutions in TF32, whose mantissa is a half's.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     model = model.to(device).eval()
     if half or not on_gpu:
         model = model.to(memory_format=torch.channels_last)
@@ -64,7 +66,9 @@ def onnxruntime(path: Path, device: str, *, half: bool = False) -> Detect:
     provider = "CPUExecutionProvider" if device == "cpu" else "CUDAExecutionProvider"
     if device != "cpu":
         ort.preload_dlls()
-    session = ort.InferenceSession(_in_half(path) if half else str(path), providers=[provider])
+    settings = {} if device == "cpu" else {"use_tf32": "0"}
+    model = _in_half(path) if half else str(path)
+    session = ort.InferenceSession(model, providers=[(provider, settings)])
     if provider not in session.get_providers():
         raise RuntimeError(f"{provider} did not start")
     return lambda pixels: session.run(OUTPUTS, {"image": _floats(pixels)})
@@ -92,7 +96,8 @@ def tensorrt(path: Path, size: tuple[int, int], *, half: bool = False) -> Detect
     model = _in_half(path) if half else path.read_bytes()
     network = poly.NetworkFromOnnxBytes(model, strongly_typed=True)
     profile = poly.Profile().add("image", *[(3, *size)] * 3)
-    runner = poly.TrtRunner(poly.EngineFromNetwork(network, poly.CreateConfig(profiles=[profile])))
+    config = poly.CreateConfig(tf32=False, profiles=[profile])
+    runner = poly.TrtRunner(poly.EngineFromNetwork(network, config))
     runner.activate()
 
     def detect(pixels: Any) -> Any:

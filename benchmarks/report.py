@@ -37,7 +37,7 @@ def table(result: dict[str, Any], *, full: bool) -> str:
     lines += [f"| {' | '.join(columns)} |", "|---" * 3 + "|--:" * (len(columns) - 3) + "|"]
     for name, model in result["models"].items():
         rows = timed(model)
-        fastest = min((row for row in rows if not is_ours(row)), key=p50)
+        fastest = min([row for row in rows if not is_ours(row)] or rows, key=p50)
         best = [min(g, key=p50) for g in _by_kind([row for row in rows if is_ours(row)])]
         for i, row in enumerate(rows if full else [fastest, *best]):
             matched = "-" if row["matched"] is None else f"{row['matched']:.1%}"

@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -33,6 +34,8 @@ def on_gpu(request, export_demo, tmp_path_factory):
     name, precision = request.param
     if name == "torch":
         opened = torch_detector(demo(), CLASS_NAMES, device="cuda", precision=precision)
+    elif name == "tensorrt" and not importlib.util.find_spec("onnxruntime"):
+        pytest.skip("an export needs onnxruntime")
     elif name == "onnxruntime" and has_cuda_provider():
         opened = Detector(export_demo(precision), "cuda")
     elif name == "tensorrt" and any(map(importlib.util.find_spec, ["tensorrt", "tensorrt_rtx"])):
@@ -103,6 +106,23 @@ def test_frames_on_the_gpu_give_the_same_result(on_gpu):
     )
 
 
+@pytest.mark.parametrize("gather", [list, iter], ids=["list", "iterator"])
+def test_streamed_frames_are_read_after_their_own_stream_has_written_them(on_gpu, gather):
+    expected = [on_gpu.predict(scene(seed)) for seed in range(4)]
+    uploaded = [torch.from_numpy(scene(seed)).cuda() for seed in range(4)]
+    torch.cuda.synchronize()
+
+    def late_copies():
+        for frame in uploaded:
+            torch.cuda._sleep(50_000_000)
+            yield frame.clone()
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        results = on_gpu.predict_batch(gather(late_copies()))
+    replay = [SimpleNamespace(predict=side.__getitem__) for side in (expected, results)]
+    assert_matches(*replay, range(4), on_gpu.spec.precision)
+
+
 def test_memory_is_flat_over_many_frames(on_gpu):
     def used_after(count):
         for _ in range(count):
@@ -116,6 +136,7 @@ def test_memory_is_flat_over_many_frames(on_gpu):
 
 
 def test_a_model_on_the_gpu_exports_to_the_same_file(export_demo, tmp_path):
+    pytest.importorskip("onnxruntime")
     model = demo().cuda()
     model([torch.rand(3, 480, 640, device="cuda")])
     export_onnx(model, path := tmp_path / "m.onnx", CLASS_NAMES)
@@ -124,7 +145,8 @@ def test_a_model_on_the_gpu_exports_to_the_same_file(export_demo, tmp_path):
 
 
 def test_training_in_mixed_precision_gives_a_usable_checkpoint(belt_voc, tmp_path):
-    pytest.importorskip("matplotlib")
+    for package in ("matplotlib", "safetensors", "faster_coco_eval"):
+        pytest.importorskip(package)
     checkpoint = tmp_path / "m.safetensors"
     run("train", belt_voc, "--init", "demo", "--epochs", 8, "--device", "cuda", "-o", checkpoint)
     report = run("eval", checkpoint, belt_voc, "--json").stdout
