@@ -78,7 +78,7 @@ class Builder:
         return self.several(1, operator, *inputs, **settings)[0]
 
     def several(self, count: int, operator: str, *inputs: Any, **settings: Any) -> list[str]:
-        names = [x if isinstance(x, str) else self._constant(x) for x in inputs]
+        names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
         key = (operator, *names, repr(settings))
         if key not in self._made:
             name = f"{self._prefix}_{len(self._made)}"
@@ -86,13 +86,16 @@ class Builder:
             self.nodes.append(helper.make_node(operator, names, self._made[key], name, **settings))
         return self._made[key]
 
-    def _constant(self, values: Any) -> str:
-        """Python's own numbers become int64 or float32, and doubles become float32."""
+    def constant(self, values: Any, *, owner: str = "") -> str:
+        """Python's own numbers become int64 or float32, and doubles become float32.
+
+        Equal values share one constant, unless they have different owners.
+        """
         if not isinstance(values, np.ndarray | np.generic) and np.asarray(values).dtype.kind == "i":
             values = np.asarray(values, np.int64)
         values = np.asarray(values)
         values = values.astype(np.float32) if values.dtype == np.float64 else values
-        key = (values.dtype.str, values.shape, values.tobytes())
+        key = (owner, values.dtype.str, values.shape, values.tobytes())
         if key not in self._made:
             self._made[key] = [f"{self._prefix}_{len(self._made)}"]
             self._graph.initializer.append(numpy_helper.from_array(values, self._made[key][0]))

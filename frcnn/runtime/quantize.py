@@ -190,8 +190,10 @@ def _round_without_drift(exact: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def _dequantized(op: Builder, whole: NDArray[Any], scales: NDArray[Any], axis: int) -> str:
-    stored = whole.astype(np.int8).swapaxes(0, axis)
-    return op("DequantizeLinear", stored, scales, np.zeros_like(scales, np.int8), axis=axis)
+    stored = op.constant(whole.astype(np.int8).swapaxes(0, axis))
+    # OpenVINO runs layers in float if they share their zero points.
+    zero_points = op.constant(np.zeros_like(scales, np.int8), owner=stored)
+    return op("DequantizeLinear", stored, scales, zero_points, axis=axis)
 
 
 def _peaks(filters: NDArray[np.float32]) -> NDArray[np.float32]:

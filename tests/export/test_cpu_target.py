@@ -9,6 +9,7 @@ from frcnn.export.channels_last import stay_channels_last
 from frcnn.export.shapes import measure_shapes
 from frcnn.models.reference import Reference
 from frcnn.runtime.backends.onnx_runtime import cpu_runner
+from frcnn.runtime.backends.openvino import import_openvino
 from tests.export.test_onnx import IMAGES
 from tests.helpers import assert_matches, assert_same
 
@@ -116,3 +117,21 @@ def test_a_cpu_export_is_for_the_cpu_alone(export_demo):
     assert Detector(export_demo("fp32", "cpu")).backend.name == "openvino-cpu"
     with pytest.raises(FrcnnError, match="--target cpu"):
         Detector(export_demo("fp32", "cpu"), "cuda")
+
+
+def openvino_layers(path, monkeypatch):
+    """The type and precision of each layer that OpenVINO compiles for the usual image size."""
+    core, compiled = import_openvino().Core, []
+    compile_model = core.compile_model
+    monkeypatch.setattr(
+        core, "compile_model", lambda *args: compiled.append(compile_model(*args)) or compiled[0]
+    )
+    Detector(path, "cpu:openvino").predict(IMAGES[0])
+    facts = (layer.get_rt_info() for layer in compiled[0].get_runtime_model().get_ops())
+    return [(fact["layerType"].astype(str), fact["runtimePrecision"].astype(str)) for fact in facts]
+
+
+def test_openvino_runs_every_quantised_layer_in_integers(export_demo, monkeypatch):
+    layers = openvino_layers(export_demo("int8", "cpu"), monkeypatch)
+    integer = [kind for kind, precision in layers if precision in ("u8", "i8")]
+    assert (integer.count("Convolution"), integer.count("FullyConnected")) == (21, 2)

@@ -73,7 +73,7 @@ def test_channels_share_a_scale_only_if_they_are_alike(shape, outlier, scales):
     filters[1] = 0
     graph = onnx.GraphProto()
     _weights_for_gpu(Builder(graph, "x"), filters, 0)
-    whole, scale, _ = map(numpy_helper.to_array, graph.initializer)
+    whole, _, scale = map(numpy_helper.to_array, graph.initializer)
     assert scale.shape == scales
     assert (scale > 0).all()
     assert (np.abs(whole - filters / scale.reshape(-1, 1, 1, 1)) <= 1.01).all()
