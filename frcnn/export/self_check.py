@@ -114,7 +114,9 @@ def _stages(
     levels = zip(decoded.split(counts), ours["objectness"].split(counts), strict=True)
     for (boxes, logits), found in zip(levels, ours["rpn_boxes"], strict=True):
         best = logits.argsort(descending=True, stable=True)[: spec.level_top_n]
-        yield "decoded anchors", found[: len(best)], boxes[best], _EXACT
+        # Logits nearer to zero than this all score exactly a half, so any order will do.
+        ranked = logits[best].abs() > 1e-8
+        yield "decoded anchors", found[: len(best)][ranked], boxes[best][ranked], _EXACT
 
     pooled = heads.box_roi_pool(maps, [ours["proposals"]], [size])
     logits, deltas = heads.box_predictor(heads.box_head(pooled))
