@@ -1,4 +1,4 @@
-"""What TensorRT for RTX makes of the stock models: memory and kernels. It needs no GPU.
+"""What TensorRT for RTX makes of a model. As a command, the stock models' memory.
 
 python -m benchmarks.engines
 """
@@ -81,7 +81,7 @@ def main() -> None:
     from frcnn.models.settings import STOCK
 
     cases = {"480x640 camera": ((480, 640), 1), "Any size": (None, 1), "Batch 8": (None, 8)}
-    click.echo(f"| Model | Precision | Weights | {' | '.join(cases)} | Other kernels |")
+    click.echo(f"| Model | Precision | Weights | {' | '.join(cases)} |")
     with tempfile.TemporaryDirectory() as folder:
         for name in STOCK:
             # The weights make no difference, so they are random, and too small to overflow.
@@ -92,7 +92,7 @@ def main() -> None:
                 export_onnx(model, path := Path(folder, "m.onnx"), precision=precision)
                 plans = [inspect_plan(path, *case) for case in cases.values()]
                 sizes = [plans[1].weight_mb, *(plan.activation_mb for plan in plans)]
-                cells = " | ".join(f"{size:,.0f}" for size in (*sizes, plans[0].other_kernels))
+                cells = " | ".join(f"{size:,.0f}" for size in sizes)
                 click.echo(f"| `{name}` | {precision} | {cells} |")
 
 
