@@ -25,12 +25,12 @@ from benchmarks import report
 from benchmarks.routes import Route, Workload, cpu_routes, gpu_routes, load, route_for_file
 from frcnn import Detections
 from frcnn.cli import options
+from frcnn.core.errors import first_line
+from frcnn.core.files import write_bytes
 from frcnn.evaluation.agreement import RULES, Agreement
 from frcnn.evaluation.latency import peak_host_memory, percentiles, time_calls, warm_up
-from frcnn.runtime.errors import first_line
-from frcnn.runtime.files import write_bytes
-from frcnn.runtime.images import load_frame
-from frcnn.runtime.inputs import find_images
+from frcnn.media.images import load_frame
+from frcnn.media.inputs import find_images
 from frcnn.runtime.machine import describe_machine
 
 RESULTS = Path(__file__).with_name("results")
@@ -60,7 +60,7 @@ def main(
     start_seconds: int,
     results: Path,
 ) -> None:
-    from frcnn.models.reference import Reference
+    from frcnn.sources.reference import Reference
 
     frames = (load_frame(file) for file in find_images(images))
     photos = [frame.pixels for frame in frames if size in (None, frame.size)][:count]

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from frcnn.runtime.backends.onnx_runtime import import_onnxruntime
-from frcnn.runtime.backends.openvino import import_openvino
+from frcnn.runtime.backends.cpu.onnx_runtime import import_onnxruntime
+from frcnn.runtime.backends.cpu.openvino import import_openvino
 
 Detect = Callable[[Any], Any]
 OUTPUTS = ["boxes", "scores", "labels"]

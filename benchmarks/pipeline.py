@@ -22,8 +22,8 @@ import numpy as np
 from frcnn import Detector
 from frcnn.cli import options
 from frcnn.evaluation.latency import percentiles
-from frcnn.runtime.images import load_frame
-from frcnn.runtime.inputs import find_images
+from frcnn.media.images import load_frame
+from frcnn.media.inputs import find_images
 
 model_and_images = options.stack(
     click.argument("model"), click.argument("images", type=options.PATH)
@@ -134,7 +134,7 @@ def triton(model: str, images: Path) -> None:
 @click.option("--count", default=2000, show_default=True)
 def ray(model: str, images: Path, count: int) -> None:
     """The command without Ray, and on two local nodes with one worker killed midway."""
-    from frcnn.runtime.cluster import LOOPBACK
+    from frcnn.jobs.cluster import LOOPBACK
     from tests.serving.test_ray import assert_same_records, two_nodes, workers_of
 
     with tempfile.TemporaryDirectory() as folder:
@@ -177,10 +177,10 @@ def train(source: str, dataset: Path) -> None:
     import torch
 
     from frcnn.datasets import load_dataset
-    from frcnn.models import from_torchvision
-    from frcnn.models.reference import to_tensor
-    from frcnn.models.sources import load_source
-    from frcnn.training import Losses, Target
+    from frcnn.sources.from_torchvision import from_torchvision
+    from frcnn.sources.load import load_source
+    from frcnn.sources.reference import to_tensor
+    from frcnn.training import Losses, Truth
 
     theirs = load_source(source).model.train().to(memory_format=torch.channels_last)
     ours = Losses(from_torchvision(theirs).requires_grad_())
@@ -191,7 +191,7 @@ def train(source: str, dataset: Path) -> None:
 
     def our_losses() -> Any:
         batch, resized = theirs.transform(images, targets)
-        return ours(batch.tensors, torch.tensor(batch.image_sizes), [Target(**t) for t in resized])
+        return ours(batch.tensors, torch.tensor(batch.image_sizes), [Truth(**t) for t in resized])
 
     times: dict[str, list[float]] = {"frcnn": [], "torchvision": []}
     for _ in range(8):

@@ -9,9 +9,9 @@ from typing import Any
 
 from benchmarks import peers
 from frcnn import Detector
-from frcnn.runtime.backends.onnx_runtime import has_cuda_provider
+from frcnn.core.spec import Precision
+from frcnn.runtime.backends.cuda.onnx_runtime import has_cuda_provider
 from frcnn.runtime.model_files import read_model
-from frcnn.runtime.spec import Precision
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def route_for_file(path: Path) -> Route:
 
 
 def load(source: str) -> Any:
-    from frcnn.models.sources import load_source
+    from frcnn.sources.load import load_source
 
     return load_source(source).model
 
@@ -151,7 +151,7 @@ def _as_engine(path: Path) -> peers.Detect:
 
 
 def _in_torch(source: str, precision: Precision) -> peers.Detect:
-    from frcnn.models.backend import torch_detector
+    from frcnn.sources.torch_detector import torch_detector
 
     return _giving_arrays(torch_detector(load(source), device="cuda", precision=precision))
 

@@ -3,18 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from frcnn.runtime.errors import FrcnnError
+from frcnn.core.errors import FrcnnError
+from frcnn.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from frcnn.runtime.detections import Detections
+    from frcnn.core.detections import Detections
     from frcnn.runtime.detector import Detector
 
 __all__ = ["Detections", "Detector", "FrcnnError"]
-__version__ = "0.1.0"
+_HOMES = {"Detections": "frcnn.core.detections", "Detector": "frcnn.runtime.detector"}
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `frcnn --help` does not wait for NumPy.
-    if name in __all__:
-        return getattr(importlib.import_module(f"frcnn.runtime.{name.lower()}"), name)
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'frcnn' has no attribute {name!r}")

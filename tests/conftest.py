@@ -77,7 +77,7 @@ def belt_voc(tmp_path_factory):
 
 @pytest.fixture
 def demo_model():
-    from frcnn.models.demo import demo
+    from frcnn.sources.demo import demo
 
     return demo()
 
@@ -88,7 +88,7 @@ def export_demo(tmp_path_factory, photos):
     from filelock import FileLock
 
     from frcnn.export import export_onnx
-    from frcnn.models.demo import demo
+    from frcnn.sources.demo import demo
 
     base = tmp_path_factory.getbasetemp()
     folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
@@ -122,7 +122,7 @@ def kernel_in_c(tmp_path_factory):
 @pytest.fixture
 def gpu(monkeypatch, kernel_in_c):
     """A fake GPU, on which nothing may be left when the test ends."""
-    from frcnn.runtime.cuda import backend, driver
+    from frcnn.runtime.backends.cuda import backend, driver
     from tests.runtime.fake_gpu import FakeDriver
 
     if driver.gpu_names():

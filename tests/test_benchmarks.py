@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.routes import Workload, gpu_routes
-from frcnn.runtime.cuda.driver import gpu_names
+from frcnn.runtime.backends.cuda.driver import gpu_names
 from tests.helpers import ROOT, scene
 
 ABSENT = (

@@ -12,7 +12,7 @@ import pytest
 from benchmarks import report
 from frcnn.cli import main
 from frcnn.datasets.scenes import make_scene
-from frcnn.runtime.cuda.driver import gpu_names
+from frcnn.runtime.backends.cuda.driver import gpu_names
 from tests.helpers import ROOT, STORED_ONNX
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,7 +25,7 @@ def examples(page):
 @pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, belt_voc):
     pytest.importorskip("tensorrt_rtx")
-    (tmp_path / "model.py").write_text("from frcnn.models.demo import demo as build")
+    (tmp_path / "model.py").write_text("from frcnn.sources.demo import demo as build")
     (tmp_path / "dataset").symlink_to(belt_voc)
     (tmp_path / "photos").mkdir()
     for seed in range(8):

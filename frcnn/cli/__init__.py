@@ -10,7 +10,8 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from frcnn import FrcnnError, __version__
+from frcnn.core.errors import FrcnnError
+from frcnn.core.version import __version__
 
 
 class _Group(click.Group):

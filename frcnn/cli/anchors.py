@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from frcnn.cli import options
-from frcnn.runtime.errors import FrcnnError, require
-from frcnn.runtime.files import atomic_path, check_output
+from frcnn.core.errors import FrcnnError, require
+from frcnn.core.files import atomic_path, check_output
 
 
 @click.command("anchors")
@@ -44,13 +44,13 @@ def command(
         if draw.suffix.lower() not in (".png", ".jpg", ".jpeg"):
             raise FrcnnError(f"The picture's name must end in .png or .jpg, got {draw}.")
     if model:
-        layout = coverage.layout_of(options.open_source(model, source_options).model)
+        grid = coverage.grid_of(options.open_source(model, source_options).model)
     else:
         settings = stock_settings(source_options["arch"]) | options.settings_from(source_options)
-        layout = coverage.default_layout(settings)
-    now = coverage.coverage(data, layout)
-    suggestion = coverage.suggest(data, layout)
-    then = coverage.coverage(data, layout.with_anchors(suggestion))
+        grid = coverage.default_grid(settings)
+    now = coverage.coverage(data, grid)
+    suggestion = coverage.suggest(data, grid)
+    then = coverage.coverage(data, grid.with_anchors(suggestion))
     if as_json:
         click.echo(
             json.dumps({**now, "suggested": {"options": suggestion.as_options(), **then}}, indent=2)
@@ -64,7 +64,7 @@ def command(
         if sample is None:
             raise FrcnnError(f"The dataset has no image named {image}.")
         with atomic_path(draw) as scratch:
-            coverage.draw_anchors(sample, layout, at).save(scratch)
+            coverage.draw_anchors(sample, grid, at).save(scratch)
 
 
 def _print(now: dict[str, Any], then: dict[str, Any]) -> None:

@@ -41,7 +41,7 @@ def command(
     uses a generated scene.
     """
     from frcnn.evaluation.plots import chart, check_plot, plot_bars
-    from frcnn.runtime.inputs import IMAGE_SUFFIXES, find_images
+    from frcnn.media.inputs import IMAGE_SUFFIXES, find_images
     from frcnn.runtime.machine import describe_machine
 
     check_plot(plot)
@@ -86,10 +86,10 @@ def _measure(
 ) -> "Timing":
     from frcnn.datasets.scenes import made_up_image
     from frcnn.evaluation.latency import measure_latency
+    from frcnn.media.images import load_frame
     from frcnn.runtime.backends.choose import parse_device
-    from frcnn.runtime.cuda.driver import Gpu, gpu_names
+    from frcnn.runtime.backends.cuda.driver import Gpu, gpu_names
     from frcnn.runtime.detector import Detector
-    from frcnn.runtime.images import load_frame
 
     def images(detector: Detector) -> list[Any]:
         transform = detector.spec.transform

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from frcnn.cli import options
-from frcnn.runtime.files import check_output
+from frcnn.core.files import check_output
 
 
 @click.command("export")

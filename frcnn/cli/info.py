@@ -25,8 +25,8 @@ def command(model: Path | None, as_json: bool) -> None:
 
 
 def _model(path: Path) -> tuple[Any, dict[str, Any]]:
+    from frcnn.core.spec import size_text
     from frcnn.runtime.model_files import EngineFile, read_model
-    from frcnn.runtime.spec import size_text
 
     model = read_model(path)
     spec, transform = model.spec, model.spec.transform

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 from tqdm import tqdm
 
-from frcnn.runtime.errors import FrcnnError, require
-from frcnn.runtime.files import read_text
+from frcnn.core.errors import FrcnnError, require
+from frcnn.core.files import read_text
 
 if TYPE_CHECKING:
     from frcnn.models.settings import Settings
-    from frcnn.models.sources import Source
     from frcnn.runtime.detector import Detector
+    from frcnn.sources.load import Source
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Item = TypeVar("Item")
@@ -144,7 +144,7 @@ def settings_from(options: dict[str, Any]) -> "Settings":
 def open_source(name: str, options: dict[str, Any]) -> "Source":
     """Load SOURCE with the `source` options."""
     classes = class_names(options["classes"])
-    loaded: Source = require("frcnn.models.sources", "export").load_source(
+    loaded: Source = require("frcnn.sources.load", "export").load_source(
         name,
         settings_from(options),
         arch=options["arch"],
@@ -157,18 +157,18 @@ def open_source(name: str, options: dict[str, Any]) -> "Source":
 def open_detector(
     model: str, device: str, options: dict[str, Any], *, strict: bool = False, **more: Any
 ) -> "Detector":
-    """An exported model as it is, or a SOURCE on our PyTorch model. See `strict_detector`."""
-    from frcnn.evaluation.strict import strict_detector
+    """An exported model as it is, or a SOURCE on our PyTorch model. See `detector_rounding_as_gpu`."""
+    from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
     from frcnn.runtime.detector import Detector
     from frcnn.runtime.model_files import is_model_file, read_model
 
     if is_model_file(model):
         refuse_source_options(model, options)
         if strict:
-            return strict_detector(read_model(model), device)
+            return detector_rounding_as_gpu(read_model(model), device)
         return Detector(model, device, max_batch=more.get("max_batch"))
     loaded = open_source(model, options)
-    from frcnn.models.backend import torch_detector
+    from frcnn.sources.torch_detector import torch_detector
 
     return torch_detector(loaded.model, loaded.class_names, device=device, **more)
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 from frcnn.cli import options
-from frcnn.runtime.errors import FrcnnError
-from frcnn.runtime.files import check_output
+from frcnn.core.errors import FrcnnError
+from frcnn.core.files import check_output
 
 if TYPE_CHECKING:
-    from frcnn.runtime.formats import Format
-    from frcnn.runtime.jobs import Record, Task
-    from frcnn.runtime.results_file import ResultsFile
+    from frcnn.jobs.formats import Format
+    from frcnn.jobs.results_file import ResultsFile
+    from frcnn.jobs.tasks import Result, Task
 
 
 @click.command("predict")
@@ -58,12 +58,12 @@ def command(
 
     MODEL is an ONNX file or an engine.
     """
-    from frcnn.runtime import jobs
+    from frcnn.jobs.results_file import ResultsFile
+    from frcnn.jobs.tasks import Options, plan_tasks, run_tasks
+    from frcnn.media.drawing import load_font
+    from frcnn.media.video import is_video
     from frcnn.runtime.detector import Detector, check_conf
-    from frcnn.runtime.drawing import load_font
     from frcnn.runtime.model_files import info_path, read_model
-    from frcnn.runtime.results_file import ResultsFile
-    from frcnn.runtime.video import is_video
 
     if resume and not output:
         raise click.UsageError("--resume needs -o FILE.")
@@ -73,7 +73,7 @@ def command(
     check_conf(loaded.spec, conf)
     if font:
         load_font(font, 12)
-    tasks = jobs.plan_tasks(inputs, draw)
+    tasks = plan_tasks(inputs, draw)
     formatter = _formatter(style, loaded.spec.class_names, dataset, tasks)
     results = None
     if output:
@@ -84,18 +84,18 @@ def command(
             results = ResultsFile(output, formatter, resume=resume)
             tasks = results.unfinished(tasks)
 
-    settings = jobs.Options(conf=conf, font=font)
+    settings = Options(conf=conf, font=font)
     with ExitStack() as stack:
         stdout = sys.stdout.buffer
         if ray:
-            from frcnn.runtime.cluster import run_on_ray
+            from frcnn.jobs.cluster import run_on_ray
 
             stdout = stack.enter_context(_private_stdout())
             records = run_on_ray(loaded, device, tasks, settings)
         else:
             detector = stack.enter_context(Detector(loaded, device))
             click.echo(f"Running on {detector.backend.name}.", err=True)
-            records = jobs.run_tasks(detector, tasks, settings)
+            records = run_tasks(detector, tasks, settings)
         del loaded
         stack.enter_context(closing(records))
         if output and not results:  # A device or a pipe.
@@ -109,7 +109,7 @@ def command(
         raise FrcnnError(f"{failures} of {len(tasks)} inputs failed.")
 
 
-def _write_all(records: Iterable["Record"], write: Any) -> int:
+def _write_all(records: Iterable["Result"], write: Any) -> int:
     failures = 0
     for record in records:
         write(record)
@@ -122,7 +122,7 @@ def _write_all(records: Iterable["Record"], write: Any) -> int:
 def _formatter(
     style: str, class_names: Sequence[str], dataset: Path | None, tasks: Sequence["Task"]
 ) -> "Format":
-    from frcnn.runtime import formats
+    from frcnn.jobs import formats
 
     if dataset:
         from frcnn.datasets.coco import result_ids
@@ -148,7 +148,7 @@ def _to_file(results: "ResultsFile") -> Iterator[Any]:
 
 @contextmanager
 def _to_stream(stream: BinaryIO, formatter: "Format") -> Iterator[Any]:
-    from frcnn.runtime.results_file import encode
+    from frcnn.jobs.results_file import encode
 
     def emit(text: str) -> None:
         stream.write(encode(text))

@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from frcnn.cli import options
-from frcnn.runtime.errors import require
-from frcnn.runtime.files import check_output
+from frcnn.core.errors import require
+from frcnn.core.files import check_output
 
 
 @click.command("train")

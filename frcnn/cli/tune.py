@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from frcnn.cli import options
-from frcnn.runtime.files import check_output
+from frcnn.core.files import check_output
 
 if TYPE_CHECKING:
-    from frcnn.export.tune import Tuning
+    from frcnn.shrinking.tune import Tuning
 
 
 @click.command("tune")
@@ -40,14 +40,14 @@ def command(
     """
     from frcnn.datasets import load_dataset
     from frcnn.evaluation.plots import check_plot
-    from frcnn.runtime.cuda.driver import gpu_names
+    from frcnn.runtime.backends.cuda.driver import gpu_names
 
     check_output(output, [source, source.rpartition(":")[0], dataset])
     check_plot(plot := plot or output.with_suffix(".png"))
     data = load_dataset(dataset, split, images)
     loaded = options.open_source(source, source_options)
-    from frcnn.export.tune import tune
     from frcnn.models.settings import Settings
+    from frcnn.shrinking.tune import tune
 
     target = target or ("gpu" if gpu_names() else "cpu")
     result = tune(

@@ -31,29 +31,29 @@ def command(
 
     SOURCE is what was exported, or an ONNX file to compare with, which needs no PyTorch.
     """
+    from frcnn.core.files import atomic_path
     from frcnn.evaluation.agreement import RULES, Predictor, draw_comparison, measure_agreement
-    from frcnn.evaluation.strict import strict_detector
-    from frcnn.runtime.files import atomic_path
-    from frcnn.runtime.inputs import find_images
-    from frcnn.runtime.jobs import picture_paths
+    from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
+    from frcnn.jobs.tasks import picture_paths
+    from frcnn.media.inputs import find_images
     from frcnn.runtime.model_files import is_engine, is_model_file, read_model
 
     files = find_images(images, skip=draw)
     pictures = (
         dict(zip(files, picture_paths(list(map(str, files)), draw), strict=True)) if draw else {}
     )
-    with strict_detector(read_model(model), device) as candidate:
+    with detector_rounding_as_gpu(read_model(model), device) as candidate:
         precisions = {candidate.spec.precision}
         reference: Predictor
         if is_model_file(source):
             options.refuse_source_options(source, source_options)
-            reference = other = strict_detector(
+            reference = other = detector_rounding_as_gpu(
                 read_model(source), device if is_engine(source) else "cpu"
             )
             precisions.add(other.spec.precision)
         else:
             loaded = options.open_source(source, source_options)
-            from frcnn.models.reference import Reference
+            from frcnn.sources.reference import Reference
 
             reference = Reference(loaded.model, loaded.class_names)
         lowest = max(precisions, key=list(RULES).index)

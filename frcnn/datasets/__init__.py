@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from frcnn.core.errors import FrcnnError
+from frcnn.core.files import StrPath
 from frcnn.datasets.coco import read_coco
 from frcnn.datasets.dataset import Dataset, Sample
 from frcnn.datasets.voc import read_voc, split_names
-from frcnn.runtime.errors import FrcnnError
-from frcnn.runtime.files import StrPath
 
 __all__ = ["Dataset", "Sample", "load_dataset", "split_names"]
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from frcnn.core.errors import FrcnnError, first_line
+from frcnn.core.files import read_bytes
 from frcnn.datasets.dataset import Dataset, Entry, Labelled, assemble, match_classes, number
-from frcnn.runtime.errors import FrcnnError, first_line
-from frcnn.runtime.files import read_bytes
 
 Table = dict[Any, dict[str, Any]]
 

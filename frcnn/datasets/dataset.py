@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.runtime.boxes import Floats
-from frcnn.runtime.errors import FrcnnError
-from frcnn.runtime.images import read_header
-from frcnn.runtime.spec import Size, size_text
+from frcnn.core.boxes import Floats
+from frcnn.core.errors import FrcnnError
+from frcnn.core.spec import Size, size_text
+from frcnn.media.images import read_header
 
 log = logging.getLogger(__name__)
 

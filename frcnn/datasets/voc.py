@@ -5,10 +5,10 @@ import logging
 from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
+from frcnn.core.errors import FrcnnError, first_line
+from frcnn.core.files import read_bytes, read_text
 from frcnn.datasets.dataset import Dataset, Entry, Labelled, assemble
-from frcnn.runtime.errors import FrcnnError, first_line
-from frcnn.runtime.files import read_bytes, read_text
-from frcnn.runtime.inputs import IMAGE_SUFFIXES, walk
+from frcnn.media.inputs import IMAGE_SUFFIXES, walk
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 from numpy.typing import NDArray
 
+from frcnn.core.boxes import Floats, box_iou
+from frcnn.core.detections import Detections
+from frcnn.core.errors import FrcnnError
 from frcnn.datasets import Dataset, Sample
-from frcnn.runtime.boxes import Floats, box_iou
-from frcnn.runtime.detections import Detections
-from frcnn.runtime.errors import FrcnnError
 
 COCO_CAP = 100
 """How many detections of a class in an image COCO counts."""

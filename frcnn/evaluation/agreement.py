@@ -7,11 +7,11 @@ from typing import Protocol
 import numpy as np
 from PIL import Image
 
-from frcnn.runtime.boxes import box_iou
-from frcnn.runtime.detections import Detections
-from frcnn.runtime.drawing import draw, side_by_side
-from frcnn.runtime.images import ImageLike, load_frame
-from frcnn.runtime.spec import Precision
+from frcnn.core.boxes import box_iou
+from frcnn.core.detections import Detections
+from frcnn.core.spec import Precision
+from frcnn.media.drawing import draw, side_by_side
+from frcnn.media.images import ImageLike, load_frame
 
 
 class Predictor(Protocol):

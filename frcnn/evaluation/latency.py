@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from frcnn.runtime.backends.base import Stages
-from frcnn.runtime.cuda.backend import GpuBackend
+from frcnn.runtime.backends.cuda.backend import GpuBackend
 from frcnn.runtime.detector import Detector
 
 _MIN_RUNS = 5

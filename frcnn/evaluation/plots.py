@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from frcnn.runtime.errors import FrcnnError, require
-from frcnn.runtime.files import StrPath, atomic_path, check_output
+from frcnn.core.errors import FrcnnError, require
+from frcnn.core.files import StrPath, atomic_path, check_output
 
 _MOST_CURVES = 10
 

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from frcnn.core.errors import require
 from frcnn.export.engine import build_engine
-from frcnn.runtime.errors import require
 
 if TYPE_CHECKING:
     from frcnn.export.onnx_file import export_onnx

@@ -11,20 +11,21 @@ from typing import Any
 
 from tqdm import tqdm
 
-from frcnn.export import probe
+from frcnn.core.contract import INPUTS, tensor_types
+from frcnn.core.errors import FrcnnError, install_hint
+from frcnn.core.files import CacheEntry, StrPath, atomic_path, check_output
+from frcnn.core.spec import ModelSpec, Size, size_text
+from frcnn.export.checks import probe
 from frcnn.runtime.backends.choose import parse_device
-from frcnn.runtime.backends.tensorrt import (
+from frcnn.runtime.backends.cuda.backend import GpuBackend
+from frcnn.runtime.backends.cuda.driver import Gpu, gpu_names
+from frcnn.runtime.backends.cuda.tensorrt import (
     TURING,
     import_tensorrt,
     logger_for,
     open_network,
     refuse_too_old_for_rtx,
 )
-from frcnn.runtime.contract import INPUTS, layouts
-from frcnn.runtime.cuda.backend import GpuBackend
-from frcnn.runtime.cuda.driver import Gpu, gpu_names
-from frcnn.runtime.errors import FrcnnError, install_hint
-from frcnn.runtime.files import CacheEntry, StrPath, atomic_path, check_output
 from frcnn.runtime.model_files import (
     EngineFile,
     EngineInfo,
@@ -34,7 +35,6 @@ from frcnn.runtime.model_files import (
     is_engine,
     read_onnx,
 )
-from frcnn.runtime.spec import ModelSpec, Size, size_text
 
 log = logging.getLogger(__name__)
 
@@ -105,9 +105,9 @@ def profile_shapes(spec: ModelSpec, max_batch: int) -> list[dict[str, list[tuple
     for usual, members in groups:
         heights, widths = zip(*members, strict=True)
         corners = (
-            layouts(spec, 1, (min(heights), min(widths))),
-            layouts(spec, max_batch, usual),
-            layouts(spec, max_batch, (max(heights), max(widths))),
+            tensor_types(spec, 1, (min(heights), min(widths))),
+            tensor_types(spec, max_batch, usual),
+            tensor_types(spec, max_batch, (max(heights), max(widths))),
         )
         profiles.append({name: [corner[name].shape for corner in corners] for name in INPUTS})
     return profiles

@@ -10,28 +10,29 @@ from typing import Any, get_args
 import onnx
 import torch
 
+from frcnn.core.contract import OUTPUTS
+from frcnn.core.errors import FrcnnError
+from frcnn.core.files import StrPath, check_output, read_text, write_bytes
+from frcnn.core.spec import ModelSpec, Precision, Size, Target
 from frcnn.evaluation.agreement import measure_agreement
-from frcnn.evaluation.strict import strict_backend
-from frcnn.export import int8, probe
-from frcnn.export.anchor_check import check_anchors
-from frcnn.export.channels_last import stay_channels_last
-from frcnn.export.self_check import check_graph, made_up_inputs
-from frcnn.export.shapes import measure_shapes
-from frcnn.export.tidy import set_spec, tidy
-from frcnn.export.trace import trace
-from frcnn.export.winograd import use_winograd
-from frcnn.models import from_torchvision
+from frcnn.evaluation.gpu_rounding import backend_rounding_as_gpu
+from frcnn.export.checks import probe
+from frcnn.export.checks.anchors import check_anchors
+from frcnn.export.checks.raw_outputs import check_graph, made_up_inputs
+from frcnn.export.passes import int8
+from frcnn.export.passes.channels_last import stay_channels_last
+from frcnn.export.passes.clean_up import set_spec, tidy
+from frcnn.export.passes.shapes import measure_shapes
+from frcnn.export.passes.trace import trace
+from frcnn.export.passes.winograd import use_winograd
+from frcnn.media.images import ImageLike
+from frcnn.media.inputs import find_images
 from frcnn.models.freeze import freeze
-from frcnn.models.reference import Reference
-from frcnn.runtime.contract import OUTPUTS
 from frcnn.runtime.detector import Detector
-from frcnn.runtime.errors import FrcnnError
-from frcnn.runtime.files import StrPath, check_output, read_text, write_bytes
-from frcnn.runtime.graphs import keep_outputs
-from frcnn.runtime.images import ImageLike
-from frcnn.runtime.inputs import find_images
+from frcnn.runtime.graphs.editing import keep_outputs
 from frcnn.runtime.model_files import is_engine
-from frcnn.runtime.spec import ModelSpec, Precision, Size, Target
+from frcnn.sources.from_torchvision import from_torchvision
+from frcnn.sources.reference import Reference
 
 Images = StrPath | Iterable[ImageLike]
 log = logging.getLogger(__name__)
@@ -64,20 +65,20 @@ def export_onnx(
     with torch.random.fork_rng([]), torch.no_grad():
         if check:
             check_anchors(model, check)
-        graph, spec, doubtful = float_graph(
+        graph, spec, unproven = float_graph(
             model, class_names, needs_halves(precision, target), target, image_size
         )
         if target == "cpu" and precision == "fp32":  # Winograd's transforms would overflow int8.
             rewrite_for_cpu(graph, spec)
-        backend = strict_backend(graph, spec)
+        backend = backend_rounding_as_gpu(graph, spec)
         reference = Reference(model, spec.class_names)
-        check_graph(backend.runner, reference.model, spec, doubtful)
+        check_graph(backend.runner, reference.model, spec, unproven)
         if precision == "int8":
             del backend
             graph = int8.to_int8(graph, spec, calibration)
             spec = dataclasses.replace(spec, precision="int8")
             set_spec(graph, spec)
-            backend = strict_backend(graph, spec)
+            backend = backend_rounding_as_gpu(graph, spec)
         if check:
             _check_detections(reference, Detector.from_backend(backend), check)
 
@@ -102,9 +103,9 @@ def float_graph(
     camera = image_size and (int(image_size[0]), int(image_size[1]))
     ours.spec = dataclasses.replace(ours.spec, target=target, image_size=camera)
     spec = freeze(ours, "fp16" if half else "fp32").spec
-    graph, doubtful = trace(ours)
+    graph, unproven = trace(ours)
     tidy(graph, spec)
-    return graph, spec, doubtful
+    return graph, spec, unproven
 
 
 def rewrite_for_cpu(graph: onnx.ModelProto, spec: ModelSpec) -> None:

@@ -7,10 +7,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from frcnn.core.errors import FrcnnError, first_line
+from frcnn.core.files import StrPath
 from frcnn.runtime.backends.choose import parse_device
 from frcnn.runtime.detector import check_conf
-from frcnn.runtime.errors import FrcnnError, first_line
-from frcnn.runtime.files import StrPath
 from frcnn.runtime.model_files import EngineFile, check_batch, info_path, read_model
 from frcnn.runtime.serving import OUTPUTS, SETTINGS_FILE
 

@@ -8,12 +8,3 @@ Shape letters used throughout:
 
 Boxes are float32 xyxy in the resized image's pixels.
 """
-
-from frcnn.runtime.errors import require
-
-require("torchvision", "export")
-
-from frcnn.models.convert import from_torchvision  # noqa: E402
-from frcnn.models.faster_rcnn import FasterRCNN  # noqa: E402
-
-__all__ = ["FasterRCNN", "from_torchvision"]

@@ -5,15 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from frcnn.core.contract import INVALID, Status
+from frcnn.core.spec import ModelSpec
 from frcnn.models.anchors import measure
 from frcnn.models.roi_heads import RoIHeads
 from frcnn.models.rpn import RegionProposalNetwork
-from frcnn.runtime.contract import INVALID, Status
-from frcnn.runtime.spec import ModelSpec
 
 
 class Outputs(NamedTuple):
-    """The graph's outputs (`frcnn.runtime.contract`), then raw values that an export checks."""
+    """The graph's outputs (`frcnn.core.contract`), then raw values that an export checks."""
 
     boxes: Tensor
     scores: Tensor

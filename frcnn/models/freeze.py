@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
 from torchvision.ops import FrozenBatchNorm2d
 
+from frcnn.core.contract import INPUTS, tensor_types
+from frcnn.core.spec import ModelSpec, Precision, Size
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.models.nms import FixedRoundsNms, GreedyNms
 from frcnn.models.ranking import Ranking
-from frcnn.runtime.contract import INPUTS, layouts
-from frcnn.runtime.spec import ModelSpec, Precision, Size
 
 _NORMS = (nn.BatchNorm2d, nn.SyncBatchNorm, FrozenBatchNorm2d)
 
@@ -54,7 +54,7 @@ def use_greedy_nms(model: FasterRCNN) -> None:
 
 def blank_inputs(spec: ModelSpec, batch: int, padded: Size) -> tuple[Tensor, ...]:
     """Inputs of the right shapes and types, for tracing."""
-    shapes = layouts(spec, batch, padded)
+    shapes = tensor_types(spec, batch, padded)
     images, sizes, suppressed = (
         torch.zeros(shapes[name].shape, dtype=getattr(torch, shapes[name].dtype.__name__))
         for name in INPUTS

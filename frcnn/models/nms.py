@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import nms
 
+from frcnn.core.contract import INVALID
 from frcnn.models.barrier import FusionBarrier
 from frcnn.models.boxes import box_iou
 from frcnn.models.ranking import Ranking
-from frcnn.runtime.contract import INVALID
 
 
 class FixedRoundsNms(nn.Module):

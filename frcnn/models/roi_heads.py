@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from frcnn.core.contract import INVALID, OVERFLOWED
+from frcnn.core.spec import Selection
 from frcnn.models.boxes import BoxCoder, clip_boxes, has_sides, take_boxes
 from frcnn.models.nms import FixedRoundsNms, best_kept
 from frcnn.models.ranking import ParallelRanking, Ranking
 from frcnn.models.roi_align import RoIAlign
 from frcnn.models.rpn import Proposals
-from frcnn.runtime.contract import INVALID, OVERFLOWED
-from frcnn.runtime.spec import Selection
 
 NMS_ROUNDS = 16
 NMS_CANDIDATES = 1024

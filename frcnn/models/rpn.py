@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from frcnn.core.contract import INVALID, OVERFLOWED
+from frcnn.core.spec import Selection
 from frcnn.models.anchors import Anchors
 from frcnn.models.boxes import BoxCoder, clip_boxes, has_sides, take_boxes
 from frcnn.models.nms import FixedRoundsNms, best_kept
 from frcnn.models.ranking import PADDING, ParallelRanking, Ranking
-from frcnn.runtime.contract import INVALID, OVERFLOWED
-from frcnn.runtime.spec import Selection
 
 NMS_ROUNDS = 24
 _OVERFLOWED_LOGIT = 1e29

@@ -10,7 +10,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import FrozenBatchNorm2d
 
-from frcnn.runtime.errors import FrcnnError
+from frcnn.core.errors import FrcnnError
 
 Groups = tuple[tuple[float, ...], ...]
 

@@ -7,19 +7,19 @@ from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
+from frcnn.core.boxes import rescale
+from frcnn.core.contract import Arrays
+from frcnn.core.detections import Detections
+from frcnn.core.errors import FrcnnError
+from frcnn.core.files import StrPath
+from frcnn.core.spec import ModelSpec, Size
+from frcnn.media.device_arrays import is_on_gpu, with_this_threads_stream
+from frcnn.media.images import ENCODED, ImageLike, load_frame
 from frcnn.runtime.backends.base import Backend, Stages, timed, usable_cores
 from frcnn.runtime.backends.choose import open_backend
-from frcnn.runtime.boxes import rescale
-from frcnn.runtime.contract import Arrays
-from frcnn.runtime.detections import Detections
-from frcnn.runtime.device_arrays import is_on_gpu, with_this_threads_stream
-from frcnn.runtime.errors import FrcnnError
-from frcnn.runtime.exact import read_image, run_exactly
-from frcnn.runtime.files import StrPath
-from frcnn.runtime.images import ENCODED, ImageLike, load_frame
+from frcnn.runtime.finish_nms import read_image, run_until_settled
 from frcnn.runtime.model_files import EngineFile, OnnxFile, read_model
 from frcnn.runtime.pipeline import OnConsumersThread, Steps, run_in_order
-from frcnn.runtime.spec import ModelSpec, Size
 
 
 class _Prepared(NamedTuple):
@@ -192,7 +192,9 @@ class Detector:
 
     def _run(self, batch: Sequence[_Prepared], stages: Stages | None) -> Arrays:
         data = [prepared.data for prepared in batch]
-        return run_exactly(lambda suppressed: self.backend.run(data, suppressed, stages), self.spec)
+        return run_until_settled(
+            lambda suppressed: self.backend.run(data, suppressed, stages), self.spec
+        )
 
     def _detections(self, outputs: Arrays, i: int, size: Size, conf: float | None) -> Detections:
         boxes, scores, labels = read_image(outputs, i, self.spec)

@@ -8,13 +8,13 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from frcnn import __version__
+from frcnn.core.errors import FrcnnError
+from frcnn.core.version import __version__
 from frcnn.runtime.backends.base import usable_cores
-from frcnn.runtime.backends.onnx_runtime import import_onnxruntime
-from frcnn.runtime.backends.tensorrt import import_tensorrt
-from frcnn.runtime.cuda.driver import call, gpu_count, gpu_names
-from frcnn.runtime.cuda.kernel import nvrtc_version
-from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.backends.cpu.onnx_runtime import import_onnxruntime
+from frcnn.runtime.backends.cuda.driver import call, gpu_count, gpu_names
+from frcnn.runtime.backends.cuda.kernel import nvrtc_version
+from frcnn.runtime.backends.cuda.tensorrt import import_tensorrt
 
 _PACKAGES = (
     "numpy pillow onnx onnxruntime onnxruntime-gpu openvino cuda-bindings tensorrt tensorrt-rtx "

@@ -8,11 +8,11 @@ from typing import Any, Literal
 import onnx
 from google.protobuf.message import DecodeError
 
-from frcnn.runtime.contract import INPUTS, OUTPUTS
-from frcnn.runtime.errors import FrcnnError
-from frcnn.runtime.files import StrPath, read_bytes, read_text
-from frcnn.runtime.records import dump_record, load_record
-from frcnn.runtime.spec import FORMAT, MAX_BATCH, METADATA_KEY, ModelSpec
+from frcnn.core.contract import INPUTS, OUTPUTS
+from frcnn.core.errors import FrcnnError
+from frcnn.core.files import StrPath, read_bytes, read_text
+from frcnn.core.records import dump_record, load_record
+from frcnn.core.spec import FORMAT, MAX_BATCH, METADATA_KEY, ModelSpec
 
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 REBUILD = "rebuild it on this machine with: frcnn build MODEL.onnx -o {}"

@@ -9,9 +9,9 @@ import functools
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.runtime.boxes import Floats
-from frcnn.runtime.images import Frame
-from frcnn.runtime.spec import Transform
+from frcnn.core.boxes import Floats
+from frcnn.core.spec import Transform
+from frcnn.media.images import Frame
 
 Indices = NDArray[np.intp]
 _BLOCK = 32  # This many rows at a time stay in the cache.

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from frcnn.core.contract import Arrays
+from frcnn.core.detections import Detections
+from frcnn.core.errors import FrcnnError
 from frcnn.runtime.backends.base import usable_cores
 from frcnn.runtime.backends.choose import runs_on_cpu
-from frcnn.runtime.contract import Arrays
-from frcnn.runtime.detections import Detections
 from frcnn.runtime.detector import Detector
-from frcnn.runtime.errors import FrcnnError
 from frcnn.runtime.model_files import read_model
 
 SETTINGS_FILE = "settings.json"

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from frcnn.core.boxes import Floats, rescale
+from frcnn.core.errors import FrcnnError
+from frcnn.core.spec import Size, Transform
 from frcnn.datasets import Dataset, Sample
-from frcnn.runtime.boxes import Floats, rescale
-from frcnn.runtime.errors import FrcnnError
-from frcnn.runtime.images import load_frame
+from frcnn.media.images import load_frame
 from frcnn.runtime.preprocess import preprocess
-from frcnn.runtime.spec import Size, Transform
-from frcnn.training.losses import Target
+from frcnn.training.losses import Truth
 
 SCALES = (0.8, 1.2)
 
@@ -22,11 +22,11 @@ SCALES = (0.8, 1.2)
 class Batch(NamedTuple):
     images: Tensor
     sizes: Tensor
-    targets: list[Target]
+    targets: list[Truth]
 
     def to(self, device: torch.device) -> "Batch":
         images = self.images.to(device, memory_format=torch.channels_last, non_blocking=True)
-        targets = [Target(t.boxes.to(device), t.labels.to(device)) for t in self.targets]
+        targets = [Truth(t.boxes.to(device), t.labels.to(device)) for t in self.targets]
         return Batch(images, self.sizes.to(device), targets)
 
 
@@ -74,7 +74,7 @@ class Batches(torch.utils.data.Dataset[Batch | FrcnnError]):
         )
 
 
-def _prepare(sample: Sample, transform: Transform, flip: bool) -> tuple[Floats, Size, Target]:
+def _prepare(sample: Sample, transform: Transform, flip: bool) -> tuple[Floats, Size, Truth]:
     frame = load_frame(sample.path, transform.channels)
     height, width = frame.size
     boxes = sample.boxes.clip(0, np.array([width, height] * 2, np.float32))
@@ -84,5 +84,5 @@ def _prepare(sample: Sample, transform: Transform, flip: bool) -> tuple[Floats, 
     resized = transform.resized(frame.size)
     boxes = rescale(boxes, frame.size, resized)
     keep = ~sample.ignored & (boxes[:, 2:] > boxes[:, :2]).all(1)
-    target = Target(torch.from_numpy(boxes[keep]), torch.from_numpy(sample.labels[keep]))
+    target = Truth(torch.from_numpy(boxes[keep]), torch.from_numpy(sample.labels[keep]))
     return preprocess(frame, transform), resized, target

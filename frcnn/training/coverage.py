@@ -11,16 +11,16 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
+from frcnn.core.boxes import rescale
+from frcnn.core.errors import FrcnnError
+from frcnn.core.spec import Transform
 from frcnn.datasets import Dataset, Sample
-from frcnn.models import from_torchvision
+from frcnn.media.drawing import label_colour
+from frcnn.media.images import load_frame
 from frcnn.models.boxes import box_area, box_iou
-from frcnn.models.pretrained import deal_new_sizes
 from frcnn.models.settings import DEFAULTS, Settings
-from frcnn.runtime.boxes import rescale
-from frcnn.runtime.drawing import label_colour
-from frcnn.runtime.errors import FrcnnError
-from frcnn.runtime.images import load_frame
-from frcnn.runtime.spec import Transform
+from frcnn.sources.from_torchvision import from_torchvision
+from frcnn.sources.pretrained import deal_new_sizes
 
 COVERED = 0.5
 """The IoU with its best anchor at which a box counts as covered."""
@@ -29,16 +29,16 @@ _SEARCH_BOXES = 2000
 
 
 @dataclass(frozen=True)
-class Layout:
+class AnchorGrid:
     """Where a model puts anchors: (L, A, 4) `cells`, every `strides` pixels on each map."""
 
     transform: Transform
     cells: Tensor
     strides: tuple[int, ...]
 
-    def with_anchors(self, settings: Settings) -> "Layout":
+    def with_anchors(self, settings: Settings) -> "AnchorGrid":
         cells = AnchorGenerator(settings.anchor_sizes, settings.aspect_ratios).cell_anchors
-        return Layout(self.transform, torch.stack(cells), self.strides)
+        return AnchorGrid(self.transform, torch.stack(cells), self.strides)
 
     def best_iou(self, boxes: Tensor) -> Tensor:
         """Each box's IoU with its best anchor. Of each shape, only the nearest can be."""
@@ -49,7 +49,7 @@ class Layout:
         return box_iou(boxes[:, 0], anchors.flatten(1, 2)).amax((1, 2))
 
 
-def default_layout(settings: Settings) -> Layout:
+def default_grid(settings: Settings) -> AnchorGrid:
     """That of a new model from `frcnn train`, or of a stock one whose settings these are."""
     settings = DEFAULTS | settings
     groups = deal_new_sizes(settings)
@@ -64,16 +64,16 @@ def default_layout(settings: Settings) -> Layout:
     strides = {5: (4, 8, 16, 32, 64), 3: (32, 32, 64)}.get(len(groups))  # ResNets and MobileNets.
     if strides is None or len(set(map(len, groups))) > 1:
         raise FrcnnError("Give --anchor-sizes for five maps, as many on each, or name the --model.")
-    empty = Layout(transform, torch.zeros(0), strides)
+    empty = AnchorGrid(transform, torch.zeros(0), strides)
     return empty.with_anchors(settings | Settings(anchor_sizes=groups))
 
 
-def layout_of(source: Any) -> Layout:
+def grid_of(source: Any) -> AnchorGrid:
     """That of a torchvision model."""
     model = from_torchvision(source)
     transform = model.spec.transform
     maps = model.features(torch.zeros(1, transform.channels, 256, 256))
-    return Layout(
+    return AnchorGrid(
         transform, model.rpn.anchors.cell_anchors, tuple(256 // x.shape[-1] for x in maps)
     )
 
@@ -89,10 +89,10 @@ def resized_boxes(dataset: Dataset, transform: Transform) -> tuple[Tensor, NDArr
     return torch.from_numpy(boxes), np.concatenate([s.labels[k] for s, k in kept])
 
 
-def coverage(dataset: Dataset, layout: Layout) -> dict[str, Any]:
+def coverage(dataset: Dataset, grid: AnchorGrid) -> dict[str, Any]:
     """The count, the share covered and the mean best IoU: in all, by size and by class."""
-    boxes, labels = resized_boxes(dataset, layout.transform)
-    best = torch.cat([layout.best_iou(part) for part in boxes.split(10_000)]).numpy()
+    boxes, labels = resized_boxes(dataset, grid.transform)
+    best = torch.cat([grid.best_iou(part) for part in boxes.split(10_000)]).numpy()
     bands = np.digitize(box_area(boxes).sqrt().numpy(), list(SIZE_BANDS.values()))
 
     def summarise(values: NDArray[np.float32]) -> dict[str, float]:
@@ -109,15 +109,15 @@ def coverage(dataset: Dataset, layout: Layout) -> dict[str, Any]:
     }
 
 
-def suggest(dataset: Dataset, layout: Layout) -> Settings:
+def suggest(dataset: Dataset, grid: AnchorGrid) -> Settings:
     """A size for each map and three ratios. Every class has the same say, however rare."""
-    boxes, labels = resized_boxes(dataset, layout.transform)
+    boxes, labels = resized_boxes(dataset, grid.transform)
     weights = torch.from_numpy(1 / np.bincount(labels)[labels])
     chosen = torch.multinomial(
         weights, _SEARCH_BOXES, True, generator=torch.Generator().manual_seed(0)
     )
     boxes = boxes[chosen]
-    levels = len(layout.strides)
+    levels = len(grid.strides)
     sides = box_area(boxes).sqrt().quantile((torch.arange(levels) + 0.5) / levels)
     shapes = (boxes[:, 3] - boxes[:, 1]) / (boxes[:, 2] - boxes[:, 0])
     values = [*sides.tolist(), *shapes.quantile(torch.tensor([0.15, 0.5, 0.85])).tolist()]
@@ -128,7 +128,7 @@ def suggest(dataset: Dataset, layout: Layout) -> Settings:
         return Settings(anchor_sizes=sizes, aspect_ratios=ratios)
 
     def score(numbers: list[float]) -> float:
-        best = layout.with_anchors(settings(numbers)).best_iou(boxes)
+        best = grid.with_anchors(settings(numbers)).best_iou(boxes)
         return float(best.mean() + (best >= COVERED).float().mean())
 
     best = score(values)
@@ -140,20 +140,22 @@ def suggest(dataset: Dataset, layout: Layout) -> Settings:
     return settings(values)
 
 
-def draw_anchors(sample: Sample, layout: Layout, point: tuple[float, float] | None) -> Image.Image:
+def draw_anchors(
+    sample: Sample, grid: AnchorGrid, point: tuple[float, float] | None
+) -> Image.Image:
     """The labelled boxes in white, and each map's anchors nearest `point` (x, y) in its colour.
 
     By default the point is the centre of the first box.
     """
     image = load_frame(sample.path).to_pil()
-    resized = layout.transform.resized(sample.size)
+    resized = grid.transform.resized(sample.size)
     first = sample.boxes[0] if len(sample.boxes) else np.array([0, 0, *image.size])
     centre = np.array([point or (first[:2] + first[2:]) / 2] * 2, np.float32).ravel()
     pen, line = ImageDraw.Draw(image), max(min(image.size) // 240, 1)
     for box in sample.boxes.tolist():
         pen.rectangle(box, outline="black", width=2 * line)
         pen.rectangle(box, outline="white", width=line)
-    for level, (cell, stride) in enumerate(zip(layout.cells.numpy(), layout.strides, strict=True)):
+    for level, (cell, stride) in enumerate(zip(grid.cells.numpy(), grid.strides, strict=True)):
         nearest = (rescale(centre, sample.size, resized) / stride).round() * stride
         for box in rescale(cell + nearest, resized, sample.size).tolist():
             pen.rectangle(box, outline=label_colour(level + 1), width=line)

@@ -8,7 +8,7 @@ from torchvision.transforms.functional import to_tensor
 from tqdm import trange
 
 from frcnn.datasets.scenes import make_scene
-from frcnn.models.demo import WEIGHTS, untrained_demo
+from frcnn.sources.demo import WEIGHTS, untrained_demo
 
 STEPS = 2000
 BATCH = 4

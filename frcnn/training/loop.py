@@ -15,17 +15,18 @@ import torch
 from torch import distributed, nn
 from tqdm import tqdm
 
+from frcnn.core.errors import FrcnnError
+from frcnn.core.files import StrPath, check_output
 from frcnn.datasets import Dataset
 from frcnn.evaluation.accuracy import measure_accuracy
 from frcnn.evaluation.plots import chart
-from frcnn.models import FasterRCNN, from_torchvision
-from frcnn.models.backend import torch_detector
-from frcnn.models.checkpoints import Configuration
+from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.models.settings import read_settings
 from frcnn.runtime.backends.base import usable_cores
 from frcnn.runtime.backends.choose import parse_device
-from frcnn.runtime.errors import FrcnnError
-from frcnn.runtime.files import StrPath, check_output
+from frcnn.sources.checkpoints import Configuration
+from frcnn.sources.from_torchvision import from_torchvision
+from frcnn.sources.torch_detector import torch_detector
 from frcnn.training.batches import Batches
 from frcnn.training.losses import Losses
 from frcnn.training.state import Epoch, Progress, RunFiles

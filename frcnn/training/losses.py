@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from frcnn.core.contract import INVALID
 from frcnn.models.anchors import measure
 from frcnn.models.boxes import box_iou
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.models.freeze import use_greedy_nms
-from frcnn.models.matching import match, sample
 from frcnn.models.rpn import Proposals
-from frcnn.runtime.contract import INVALID
+from frcnn.training.matching import match, sample
 
 PROPOSALS = 2000
 """From each map before NMS, and in all after it."""
@@ -21,7 +21,7 @@ ANCHOR_SAMPLES, ROI_SAMPLES = 256, 512
 ANCHOR_IOU_LOW, ANCHOR_IOU_HIGH, ROI_IOU = 0.3, 0.7, 0.5
 
 
-class Target(NamedTuple):
+class Truth(NamedTuple):
     """One image's (G, 4) boxes, in resized pixels, and their labels."""
 
     boxes: Tensor
@@ -34,9 +34,7 @@ class Losses(nn.Module):
         use_greedy_nms(model)
         self.model = model
 
-    def forward(
-        self, images: Tensor, sizes: Tensor, targets: Sequence[Target]
-    ) -> dict[str, Tensor]:
+    def forward(self, images: Tensor, sizes: Tensor, targets: Sequence[Truth]) -> dict[str, Tensor]:
         rpn = self.model.rpn
         features = self.model.features(images)
         grids, padded = measure(features), measure([images])
@@ -51,7 +49,7 @@ class Losses(nn.Module):
         }
 
     def _rpn(
-        self, logits: Tensor, deltas: Tensor, anchors: Tensor, targets: Sequence[Target]
+        self, logits: Tensor, deltas: Tensor, anchors: Tensor, targets: Sequence[Truth]
     ) -> dict[str, Tensor]:
         objects, others, wanted = [], [], []
         for i, target in enumerate(targets):
@@ -76,7 +74,7 @@ class Losses(nn.Module):
         features: Sequence[Tensor],
         grids: Tensor,
         proposals: Proposals,
-        targets: Sequence[Target],
+        targets: Sequence[Truth],
     ) -> dict[str, Tensor]:
         heads = self.model.roi_heads
         rois, images, classes, wanted = [], [], [], []

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 
+from frcnn.core.errors import FrcnnError
 from frcnn.datasets import Dataset, load_dataset, split_names
-from frcnn.models import FasterRCNN, from_torchvision
-from frcnn.models.checkpoints import PREDICTOR, Checkpoint, boxes_only
+from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.models.freeze import blank_inputs
-from frcnn.models.pretrained import new_model
-from frcnn.models.rebuild import rebuild
 from frcnn.models.settings import Settings, read_settings
-from frcnn.runtime.errors import FrcnnError
+from frcnn.sources.checkpoints import PREDICTOR, Checkpoint, boxes_only
+from frcnn.sources.from_torchvision import from_torchvision
+from frcnn.sources.pretrained import new_model
+from frcnn.sources.rebuild import rebuild
 
 log = logging.getLogger(__name__)
 _ENOUGH_TO_HOLD_OUT = 20

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from frcnn.models.checkpoints import FORMAT, Configuration, read_safetensors, save_checkpoint
-from frcnn.runtime.errors import FrcnnError
-from frcnn.runtime.records import dump_record, load_record
+from frcnn.core.errors import FrcnnError
+from frcnn.core.records import dump_record, load_record
+from frcnn.sources.checkpoints import FORMAT, Configuration, read_safetensors, save_checkpoint
 
 _KEY = "frcnn.progress"
 _OPTIMIZER = "optimizer."

@@ -4,12 +4,12 @@ import pytest
 from onnx import numpy_helper
 
 from frcnn import Detector, FrcnnError
-from frcnn.export import winograd
-from frcnn.export.channels_last import stay_channels_last
-from frcnn.export.shapes import measure_shapes
-from frcnn.models.reference import Reference
-from frcnn.runtime.backends.onnx_runtime import cpu_runner
-from frcnn.runtime.backends.openvino import import_openvino
+from frcnn.export.passes import winograd
+from frcnn.export.passes.channels_last import stay_channels_last
+from frcnn.export.passes.shapes import measure_shapes
+from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
+from frcnn.runtime.backends.cpu.openvino import import_openvino
+from frcnn.sources.reference import Reference
 from tests.export.test_onnx import IMAGES
 from tests.helpers import assert_matches, assert_same
 

@@ -15,15 +15,15 @@ import torchvision
 
 from benchmarks.engines import inspect_plan
 from frcnn import FrcnnError
-from frcnn.evaluation.strict import strict_detector
+from frcnn.core.contract import OUTPUTS
+from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
 from frcnn.export import build_engine, export_onnx
 from frcnn.export.engine import _build, profile_shapes
 from frcnn.export.onnx_file import float_graph
-from frcnn.models.reference import Reference
 from frcnn.models.settings import STOCK
-from frcnn.runtime.contract import OUTPUTS
-from frcnn.runtime.graphs import keep_outputs
+from frcnn.runtime.graphs.editing import keep_outputs
 from frcnn.runtime.model_files import read_model
+from frcnn.sources.reference import Reference
 from tests.export.test_onnx import assert_cuda_kernels
 from tests.helpers import STORED_ONNX, assert_matches, run, scene
 from tests.torch_helpers import stock
@@ -120,7 +120,9 @@ def test_every_stock_model_exports_matches_and_builds(tmp_path, name, precision,
     model = stock(name, min_size=160, max_size=267, rpn_post_nms_top_n_test=60)
     export_onnx(model, path := tmp_path / "m.onnx", precision=precision)
     images = [scene(seed, size) for seed, size in enumerate([(240, 320), (300, 200)] * 3)]
-    assert_matches(Reference(model), strict_detector(read_model(path), "cpu"), images, precision)
+    assert_matches(
+        Reference(model), detector_rounding_as_gpu(read_model(path), "cpu"), images, precision
+    )
     assert build_engine(path, tmp_path / "m.engine").spec.precision == precision
     if os.environ.get("FRCNN_TEST_DATA"):
         assert_cuda_kernels(path, request.getfixturevalue("material"))

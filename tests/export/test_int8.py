@@ -4,15 +4,15 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from frcnn import Detector
-from frcnn.evaluation.strict import strict_detector
-from frcnn.export import int8
-from frcnn.export.calibration import learned_layers
+from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
 from frcnn.export.onnx_file import float_graph
-from frcnn.models.reference import Reference
-from frcnn.runtime.adapt import adapt_for_cpu
-from frcnn.runtime.graphs import Builder
+from frcnn.export.passes import int8
+from frcnn.export.passes.calibration import learned_layers
+from frcnn.runtime.graphs.adapt import adapt_for_cpu
+from frcnn.runtime.graphs.editing import Builder
+from frcnn.runtime.graphs.quantize import _round_without_drift, _weights_for_gpu
 from frcnn.runtime.model_files import read_model
-from frcnn.runtime.quantize import _round_without_drift, _weights_for_gpu
+from frcnn.sources.reference import Reference
 from tests.export.test_cpu_target import operators
 from tests.export.test_onnx import IMAGES
 from tests.helpers import assert_matches
@@ -89,7 +89,7 @@ def test_rounding_keeps_each_filters_sum(shape):
 
 def test_a_gpus_file_matches_as_it_is_and_in_the_cpus_form(export_demo, demo_model):
     file = read_model(export_demo("int8", "gpu"))
-    for detector in (strict_detector(file, "cpu"), Detector(file, "cpu")):
+    for detector in (detector_rounding_as_gpu(file, "cpu"), Detector(file, "cpu")):
         assert_matches(Reference(demo_model), detector, IMAGES, "int8")
 
 

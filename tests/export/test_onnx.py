@@ -10,19 +10,19 @@ from torchvision.models.swin_transformer import SwinTransformerBlock
 from torchvision.ops import MultiScaleRoIAlign
 
 from frcnn import Detector, FrcnnError
+from frcnn.core.contract import INPUTS, OUTPUTS, tensor_types
 from frcnn.datasets.scenes import CLASS_NAMES
-from frcnn.evaluation.strict import strict_detector
+from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
 from frcnn.export import export_onnx, onnx_file
-from frcnn.export.self_check import made_up_inputs
-from frcnn.models.reference import Reference
-from frcnn.runtime.adapt import adapt_for_cpu, adapt_for_cuda
-from frcnn.runtime.backends.onnx_runtime import cpu_runner
-from frcnn.runtime.contract import INPUTS, OUTPUTS, layouts
-from frcnn.runtime.graphs import Builder, set_nodes
-from frcnn.runtime.half import widen
-from frcnn.runtime.images import load_frame
+from frcnn.export.checks.raw_outputs import made_up_inputs
+from frcnn.media.images import load_frame
+from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
+from frcnn.runtime.graphs.adapt import adapt_for_cpu, adapt_for_cuda
+from frcnn.runtime.graphs.editing import Builder, set_nodes
+from frcnn.runtime.graphs.halves import widen
+from frcnn.runtime.graphs.pooling import find_chain
 from frcnn.runtime.model_files import read_model
-from frcnn.runtime.pooling import find_chain
+from frcnn.sources.reference import Reference
 from tests.helpers import assert_matches, assert_same, run, scene
 from tests.torch_helpers import one_map_backbone, tiny
 
@@ -32,7 +32,7 @@ IMAGES = [scene(seed, size) for seed, size in enumerate(SIZES * 2)]
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_one_export_matches_at_every_size(export_demo, demo_model, precision):
-    detector = strict_detector(read_model(export_demo(precision)), "cpu")
+    detector = detector_rounding_as_gpu(read_model(export_demo(precision)), "cpu")
     assert_matches(Reference(demo_model), detector, IMAGES, precision)
 
 
@@ -50,7 +50,7 @@ def test_the_graph_meets_its_contract(export_demo, precision):
         *OUTPUTS,
     ]
     assert b"site-packages" not in file.data
-    shapes = layouts(file.spec, 3, (256, 288))
+    shapes = tensor_types(file.spec, 3, (256, 288))
     for name, values in cpu_runner(file.data)(made_up_inputs(file.spec, 3, (256, 288))).items():
         assert (values.shape, values.dtype) == shapes[name]
         assert np.isfinite(values).all()
@@ -218,7 +218,9 @@ def test_fp16_survives_a_batch_norm_with_no_eps_and_a_tiny_variance(tmp_path, de
         norm.running_var.fill_(1e-10)
     norm.eps = 1e-30  # PyTorch's own batch norm refuses an exact zero.
     export_onnx(demo_model, path := tmp_path / "m.onnx", precision="fp16")
-    assert_matches(Reference(demo_model), strict_detector(read_model(path), "cpu"), IMAGES, "fp16")
+    assert_matches(
+        Reference(demo_model), detector_rounding_as_gpu(read_model(path), "cpu"), IMAGES, "fp16"
+    )
 
 
 def test_an_fp16_overflow_is_caught_though_a_cpu_would_hide_it(tmp_path):
@@ -233,7 +235,7 @@ def test_an_fp16_overflow_is_caught_though_a_cpu_would_hide_it(tmp_path):
 
 
 def test_an_overflow_at_run_time_is_an_error(export_demo):
-    detector = strict_detector(read_model(export_demo("fp16")), "cpu")
+    detector = detector_rounding_as_gpu(read_model(export_demo("fp16")), "cpu")
     run = detector.backend.runner
     detector.backend.runner = lambda inputs: run(inputs | {"images": inputs["images"] * 3e4})
     with pytest.raises(FrcnnError, match="overflowed"):

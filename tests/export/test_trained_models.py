@@ -10,13 +10,13 @@ from frcnn import Detector, FrcnnError
 from frcnn.datasets import load_dataset
 from frcnn.evaluation.accuracy import average_precision
 from frcnn.evaluation.agreement import RULES, Agreement
-from frcnn.evaluation.strict import strict_detector
+from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
 from frcnn.export import export_onnx
-from frcnn.export.anchor_check import check_anchors
-from frcnn.models.reference import Reference
+from frcnn.export.checks.anchors import check_anchors
+from frcnn.media.inputs import find_images
 from frcnn.models.settings import Settings, apply_settings, read_settings
-from frcnn.runtime.inputs import find_images
 from frcnn.runtime.model_files import read_model
+from frcnn.sources.reference import Reference
 from tests.helpers import assert_matches, scene
 
 AP_LOST = {"fp32": 0.05, "fp16": 0.3, "int8": 1.0}
@@ -73,7 +73,9 @@ def test_an_export_meets_its_row_of_the_table(
         target=target,
         calibration=calibration,
     )
-    found = strict_detector(read_model(path), "cpu").predict_batch([s.path for s in samples])
+    found = detector_rounding_as_gpu(read_model(path), "cpu").predict_batch(
+        [s.path for s in samples]
+    )
     agreement = Agreement(RULES[precision])
     for comparison in zip(samples, truth(name), found, strict=True):
         agreement.add(*comparison)

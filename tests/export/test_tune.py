@@ -6,7 +6,7 @@ import pytest
 from frcnn import FrcnnError
 from frcnn.datasets import load_dataset
 from frcnn.datasets.scenes import CLASS_NAMES
-from frcnn.export import tune
+from frcnn.shrinking.tune import tune
 from tests.helpers import run
 
 

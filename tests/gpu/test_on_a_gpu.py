@@ -11,14 +11,14 @@ import pytest
 import torch
 
 from frcnn import Detector
+from frcnn.core.contract import Status
 from frcnn.datasets.scenes import CLASS_NAMES
 from frcnn.export import build_engine, export_onnx
-from frcnn.models.backend import torch_detector
-from frcnn.models.demo import demo
-from frcnn.models.reference import Reference
-from frcnn.runtime.backends.onnx_runtime import has_cuda_provider
-from frcnn.runtime.contract import Status
-from frcnn.runtime.cuda.driver import gpu_names
+from frcnn.runtime.backends.cuda.driver import gpu_names
+from frcnn.runtime.backends.cuda.onnx_runtime import has_cuda_provider
+from frcnn.sources.demo import demo
+from frcnn.sources.reference import Reference
+from frcnn.sources.torch_detector import torch_detector
 from tests.helpers import assert_matches, assert_same, run, scene
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not gpu_names(), reason="there is no GPU")]

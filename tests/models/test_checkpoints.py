@@ -17,10 +17,10 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from frcnn import FrcnnError
 from frcnn.cli.options import class_names
-from frcnn.models.backend import torch_detector
-from frcnn.models.reference import Reference
 from frcnn.models.settings import DEFAULTS, STOCK, Settings, read_settings
-from frcnn.models.sources import load_source
+from frcnn.sources.load import load_source
+from frcnn.sources.reference import Reference
+from frcnn.sources.torch_detector import torch_detector
 from tests.helpers import STORED, assert_matches, assert_same, run, scene
 from tests.torch_helpers import enliven, stock
 
@@ -230,10 +230,10 @@ def test_class_files_as_people_save_them(tmp_path, content):
 
 
 def test_functions_in_files_and_modules_are_sources(tmp_path):
-    (tmp_path / "beside_it.py").write_text("from frcnn.models.demo import demo")
+    (tmp_path / "beside_it.py").write_text("from frcnn.sources.demo import demo")
     code = "from beside_it import demo\ndef build(): return demo()\ndef broken(): 1 / 0"
     (path := tmp_path / "model.py").write_text(code)
-    for source in (f"{path}:build", "frcnn.models.demo:demo"):
+    for source in (f"{path}:build", "frcnn.sources.demo:demo"):
         assert isinstance(load_source(source).model, FasterRCNN)
     problems = {"broken": "ZeroDivisionError", "absent": "no function named absent"}
     for function, message in problems.items():

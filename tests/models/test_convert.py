@@ -12,12 +12,13 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import MultiScaleRoIAlign
 
 from frcnn import Detector, FrcnnError
-from frcnn.models import from_torchvision, roi_heads
-from frcnn.models.backend import _runner, torch_detector
+from frcnn.models import roi_heads
 from frcnn.models.freeze import freeze
-from frcnn.models.reference import Reference
 from frcnn.models.settings import Settings, apply_settings
-from frcnn.runtime.backends.host import HostBackend
+from frcnn.runtime.backends.cpu.backend import HostBackend
+from frcnn.sources.from_torchvision import from_torchvision
+from frcnn.sources.reference import Reference
+from frcnn.sources.torch_detector import _runner, torch_detector
 from tests.helpers import assert_matches, scene
 from tests.torch_helpers import one_map_backbone, tiny
 

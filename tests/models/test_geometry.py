@@ -9,16 +9,16 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.transform import GeneralizedRCNNTransform, resize_boxes
 
+from frcnn.core import boxes as host
+from frcnn.core.spec import Transform
+from frcnn.media.images import load_frame
 from frcnn.models.anchors import Anchors, measure
 from frcnn.models.boxes import BoxCoder, box_iou, clip_boxes
 from frcnn.models.nms import FixedRoundsNms, GreedyNms, best_kept
 from frcnn.models.ranking import PADDING, ParallelRanking, Ranking
-from frcnn.models.reference import to_tensor
 from frcnn.models.roi_align import Pooling, RoIAlign
-from frcnn.runtime import boxes as host
-from frcnn.runtime.images import load_frame
 from frcnn.runtime.preprocess import preprocess
-from frcnn.runtime.spec import Transform
+from frcnn.sources.reference import to_tensor
 from tests.helpers import chain, random_boxes
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -10,10 +10,10 @@ from unittest import mock
 import pytest
 import torch
 
-from frcnn.models import backend
-from frcnn.models.backend import TorchNetwork, torch_detector
-from frcnn.models.reference import Reference
-from frcnn.runtime.cuda import graph_cache
+from frcnn.runtime.backends.cuda import graph_cache
+from frcnn.sources import torch_detector as backend
+from frcnn.sources.reference import Reference
+from frcnn.sources.torch_detector import TorchNetwork, torch_detector
 from tests.helpers import assert_matches, scene
 
 fake_gpu = pytest.importorskip("tests.runtime.fake_gpu")

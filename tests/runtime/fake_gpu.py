@@ -9,7 +9,7 @@ import threading
 import numpy as np
 from cuda.bindings import driver
 
-from frcnn.runtime.cuda.kernel import SOURCE
+from frcnn.runtime.backends.cuda.kernel import SOURCE
 
 _LOOP = """
 int job_size(void) { return sizeof(Job); }

@@ -8,9 +8,9 @@ import types
 import weakref
 from types import SimpleNamespace
 
+from frcnn.core.contract import INPUTS, OUTPUTS, tensor_types
 from frcnn.export.engine import profile_shapes
-from frcnn.runtime.backends.onnx_runtime import cpu_runner
-from frcnn.runtime.contract import INPUTS, OUTPUTS, layouts
+from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
 from frcnn.runtime.model_files import read_model
 from tests.helpers import STORED_ONNX
 from tests.runtime.fake_gpu import view
@@ -110,7 +110,7 @@ class _Context:
         (spec, run), gpu = _demo(), self.trt.gpu
         gpu.check_range(*self.memory)
         batch, _, *padded = self.shapes["images"]
-        shapes = layouts(spec, batch, padded)
+        shapes = tensor_types(spec, batch, padded)
         arrays = {name: view(self.addresses[name], shapes[name]) for name in shapes}
         for array in arrays.values():
             gpu.check_range(array.ctypes.data, array.nbytes)

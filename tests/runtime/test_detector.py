@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from frcnn import Detector, FrcnnError
-from frcnn.runtime.cuda.driver import gpu_names
+from frcnn.runtime.backends.cuda.driver import gpu_names
 from frcnn.runtime.model_files import read_model
 from tests.helpers import STORED_ONNX, assert_same, scene
 

@@ -10,16 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
+
 pytest.importorskip("cuda.bindings")
 
 from frcnn import Detector, FrcnnError
+from frcnn.core.contract import INPUTS, TensorType
 from frcnn.export.engine import _check
-from frcnn.runtime.backends import onnx_runtime
-from frcnn.runtime.backends.tensorrt import logger_for
-from frcnn.runtime.contract import INPUTS, Layout
-from frcnn.runtime.cuda import graph_cache, kernel
-from frcnn.runtime.device_arrays import DeviceArray
-from frcnn.runtime.images import load_frame
+from frcnn.media.device_arrays import DeviceArray
+from frcnn.media.images import load_frame
+from frcnn.runtime.backends.cuda import graph_cache, kernel, onnx_runtime
+from frcnn.runtime.backends.cuda.tensorrt import logger_for
 from frcnn.runtime.model_files import read_model
 from frcnn.runtime.preprocess import preprocess
 from frcnn.runtime.serving import TritonPythonModel
@@ -220,11 +221,11 @@ def test_the_probe_passes_a_right_engine_and_fails_a_wrong_one(engine, caplog):
 def cuda_provider(monkeypatch, gpu):
     """ONNX Runtime with a CUDA provider that runs on the CPU, at the bound addresses."""
     ort = onnx_runtime.import_onnxruntime()
-    network = onnx_runtime.cpu_runner(STORED_ONNX.read_bytes())
+    network = cpu_runner(STORED_ONNX.read_bytes())
 
     class Binding(dict):
         def bind_input(self, name, device_type, device_id, element_type, shape, buffer_ptr):
-            self[name] = view(buffer_ptr, Layout(shape, element_type))
+            self[name] = view(buffer_ptr, TensorType(shape, element_type))
 
         bind_output = bind_input
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from frcnn.runtime.cuda.graph_cache import MAX_GRAPHS, GraphCache
-from frcnn.runtime.cuda.network import Graphs
+from frcnn.runtime.backends.cuda.graph_cache import MAX_GRAPHS, GraphCache
+from frcnn.runtime.backends.cuda.network import Graphs
 
 
 class CountingNetwork:

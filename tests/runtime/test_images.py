@@ -7,9 +7,9 @@ import pytest
 from PIL import ExifTags, Image
 
 from frcnn import Detections, FrcnnError
-from frcnn.runtime.drawing import draw
-from frcnn.runtime.images import load_frame, read_header
-from frcnn.runtime.inputs import find_images
+from frcnn.media.drawing import draw
+from frcnn.media.images import load_frame, read_header
+from frcnn.media.inputs import find_images
 from tests.helpers import assert_same, scene
 
 T = Image.Transpose

@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 from frcnn import Detections, Detector, FrcnnError
+from frcnn.core.spec import METADATA_KEY, ModelSpec
 from frcnn.evaluation.agreement import RULES, compare
 from frcnn.runtime.model_files import read_model
-from frcnn.runtime.spec import METADATA_KEY, ModelSpec
 from tests.helpers import STORED, STORED_ONNX, mutations, run
 
 

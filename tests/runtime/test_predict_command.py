@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from frcnn.cli import main
-from frcnn.runtime.spec import METADATA_KEY
+from frcnn.core.spec import METADATA_KEY
 from tests.helpers import STORED_ONNX, records, run, start
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from frcnn import FrcnnError
-from frcnn.runtime.video import Video, public_name
+from frcnn.media.video import Video, public_name
 from tests.helpers import STORED_ONNX, records, run, scene
 
 NTSC = Fraction(30000, 1001)

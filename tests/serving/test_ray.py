@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from frcnn.runtime.cluster import LOOPBACK
+from frcnn.jobs.cluster import LOOPBACK
 from tests.helpers import ROOT, STORED_ONNX, records, run, start
 
 pytest.importorskip("ray")

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from frcnn import Detector
-from frcnn.runtime.spec import METADATA_KEY
+from frcnn.core.spec import METADATA_KEY
 from tests.helpers import STORED_ONNX, run, scene
 
 NAMES = ['a "quoted" }\nname', "гайка", "import os"]

@@ -5,7 +5,7 @@ One of them claims a GPU, which it need not have.
 
 import sys
 
-from frcnn.runtime.cluster import private_ray
+from frcnn.jobs.cluster import private_ray
 
 if __name__ == "__main__":
     with private_ray():

@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 from frcnn import Detector, FrcnnError
 from frcnn.datasets import load_dataset
 from frcnn.datasets.scenes import make_scene
-from frcnn.models import from_torchvision
-from frcnn.models.reference import Reference
 from frcnn.models.settings import Settings
-from frcnn.models.sources import load_source
-from frcnn.training import Losses, Target, coverage, start_model
+from frcnn.sources.from_torchvision import from_torchvision
+from frcnn.sources.load import load_source
+from frcnn.sources.reference import Reference
+from frcnn.training import Losses, Truth, coverage, start_model
 from frcnn.training.batches import Batches
 from frcnn.training.start import choose_splits
 from tests.helpers import assert_matches, run, scene, start, write_voc
@@ -47,7 +47,7 @@ def test_losses_and_gradients_equal_torchvisions(demo_model, seed):
     expected = theirs(images, targets)
     torch.manual_seed(seed)
     found = Losses(ours)(
-        batch.tensors, torch.tensor(batch.image_sizes), [Target(**t) for t in resized]
+        batch.tensors, torch.tensor(batch.image_sizes), [Truth(**t) for t in resized]
     )
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     for losses in (found, expected):
@@ -173,11 +173,11 @@ def test_coverage_equals_a_search_of_every_anchor(belt_voc, demo_model):
     from frcnn.models.anchors import measure
     from frcnn.models.boxes import box_iou
 
-    model, layout = from_torchvision(demo_model), coverage.layout_of(demo_model)
+    model, grid = from_torchvision(demo_model), coverage.grid_of(demo_model)
     images = torch.zeros(1, 3, 384, 448)
     anchors = model.rpn.anchors.everywhere(measure(model.features(images)), measure([images]))
-    boxes, _ = coverage.resized_boxes(load_dataset(belt_voc), layout.transform)
-    torch.testing.assert_close(layout.best_iou(boxes), box_iou(boxes, anchors).amax(1))
+    boxes, _ = coverage.resized_boxes(load_dataset(belt_voc), grid.transform)
+    torch.testing.assert_close(grid.best_iou(boxes), box_iou(boxes, anchors).amax(1))
 
 
 def test_suggested_anchors_cover_more_and_can_be_pasted(belt_voc, tmp_path):
@@ -190,4 +190,4 @@ def test_suggested_anchors_cover_more_and_can_be_pasted(belt_voc, tmp_path):
     pasted = run("anchors", belt_voc, *sizes, "--json", *report["suggested"]["options"].split())
     assert json.loads(pasted.stdout)["covered"] == report["suggested"]["covered"]
     assert Image.open(tmp_path / "a.png").size == (320, 240)
-    assert coverage.default_layout(Settings()).cells.shape == (5, 3, 4)
+    assert coverage.default_grid(Settings()).cells.shape == (5, 3, 4)

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.runtime.contract import Arrays
-from frcnn.runtime.device_arrays import DeviceArray
-from frcnn.runtime.images import Frame
-from frcnn.runtime.spec import ModelSpec
+from frcnn.core.contract import Arrays
+from frcnn.core.spec import ModelSpec
+from frcnn.media.device_arrays import DeviceArray
+from frcnn.media.images import Frame
 
 Stages = dict[str, float]
 """Milliseconds spent in each stage of a call."""

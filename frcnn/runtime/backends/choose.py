@@ -5,15 +5,16 @@ import re
 
 import onnx
 
-from frcnn.runtime.adapt import adapt_for_cpu
-from frcnn.runtime.backends import onnx_runtime
+from frcnn.core.errors import FrcnnError
 from frcnn.runtime.backends.base import Backend
-from frcnn.runtime.backends.host import HostBackend, Runner
-from frcnn.runtime.backends.openvino import openvino_runner
-from frcnn.runtime.backends.tensorrt import library_for, open_network
-from frcnn.runtime.cuda.backend import GpuBackend
-from frcnn.runtime.cuda.driver import gpu_names
-from frcnn.runtime.errors import FrcnnError
+from frcnn.runtime.backends.cpu.backend import HostBackend, Runner
+from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
+from frcnn.runtime.backends.cpu.openvino import openvino_runner
+from frcnn.runtime.backends.cuda.backend import GpuBackend
+from frcnn.runtime.backends.cuda.driver import gpu_names
+from frcnn.runtime.backends.cuda.onnx_runtime import CudaNetwork, has_cuda_provider
+from frcnn.runtime.backends.cuda.tensorrt import library_for, open_network
+from frcnn.runtime.graphs.adapt import adapt_for_cpu
 from frcnn.runtime.model_files import EngineFile, OnnxFile, check_batch
 
 GPU_BATCH = 4
@@ -57,7 +58,7 @@ def open_backend(
     if model.spec.target == "cpu":
         raise FrcnnError("The model was exported with --target cpu: for a GPU, export it without.")
     return GpuBackend(
-        model.spec, index, max_batch or GPU_BATCH, lambda *on: onnx_runtime.CudaNetwork(model, *on)
+        model.spec, index, max_batch or GPU_BATCH, lambda *on: CudaNetwork(model, *on)
     )
 
 
@@ -70,7 +71,7 @@ def runs_on_cpu(model: OnnxFile | EngineFile, device: str) -> bool:
 
 def can_run_onnx_on_gpu() -> bool:
     """Whether this machine has both a GPU and onnxruntime-gpu."""
-    return onnx_runtime.has_cuda_provider() and bool(gpu_names())
+    return has_cuda_provider() and bool(gpu_names())
 
 
 def _cpu_runner(model: OnnxFile, device: str, threads: int | None) -> tuple[str, Runner]:
@@ -82,4 +83,4 @@ def _cpu_runner(model: OnnxFile, device: str, threads: int | None) -> tuple[str,
     data = model.data
     if model.spec.target == "gpu":
         data = adapt_for_cpu(onnx.load_from_string(data))
-    return "onnxruntime-cpu", onnx_runtime.cpu_runner(data, threads)
+    return "onnxruntime-cpu", cpu_runner(data, threads)

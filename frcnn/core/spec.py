@@ -1,0 +1,179 @@
+"""The model spec: what a runtime must know to feed an exported graph and read its answers."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from frcnn.core.errors import FrcnnError
+from frcnn.core.records import dump_record, load_record
+
+Size = tuple[int, int]
+"""(height, width) in pixels."""
+Precision = Literal["fp32", "fp16", "int8"]
+Target = Literal["gpu", "cpu"]
+
+FORMAT = 1
+METADATA_KEY = "frcnn.spec"
+MAX_SIDE = 8192
+"""The longest side of a network's input."""
+MAX_TOP_K = 3840
+"""TensorRT's limit on TopK, and so ours on proposals and detections."""
+MAX_BATCH = 64
+
+
+def size_text(size: Size) -> str:
+    return f"{size[0]}x{size[1]}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transform:
+    """torchvision's `GeneralizedRCNNTransform`, as numbers. `mean` and `std` are per channel.
+
+    With no `min_size`, images keep their size, and `max_size` is the longest side accepted.
+    """
+
+    min_size: int | None
+    max_size: int
+    fixed_size: Size | None
+    size_divisible: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        limits = [side for side in (self.min_size, self.max_size) if side is not None]
+        sides = (self.size_divisible, *(self.fixed_size or limits))
+        if not all(1 <= side <= MAX_SIDE for side in sides):
+            raise FrcnnError(
+                f"The model's input sizes {sides[1:]} and padding step {sides[0]} "
+                f"must be from 1 to {MAX_SIDE}."
+            )
+        if not 1 <= len(self.mean) == len(self.std) <= 4 or 0 in self.std:
+            raise FrcnnError(
+                f"Expected a mean and a non-zero std for each of 1 to 4 channels, "
+                f"got {self.mean} and {self.std}."
+            )
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    def resized(self, original: Size) -> Size:
+        """The size that torchvision gives the image, down to its rounding."""
+        if self.fixed_size:
+            return self.fixed_size
+        if self.min_size is None:
+            if max(original) > self.max_size:
+                raise FrcnnError(
+                    f"This model does not resize, and takes sides of up to {self.max_size}: "
+                    f"for a {size_text(original)} image, export it with a larger --max-size."
+                )
+            return original
+        scale = min(self.min_size / min(original), self.max_size / max(original))
+        height, width = (math.floor(side * scale) for side in original)
+        if min(height, width) < 1:
+            raise FrcnnError(
+                f"A {size_text(original)} image (height x width) is too thin for this model: "
+                f"it would be resized to {height}x{width}."
+            )
+        return height, width
+
+    def padded(self, resized: Size) -> Size:
+        height, width = (side + -side % self.size_divisible for side in resized)
+        return height, width
+
+    def input_size(self, original: Size) -> Size:
+        """The height and width of the tensor that the network gets for this image."""
+        return self.padded(self.resized(original))
+
+    def photo_size(self) -> Size:
+        """The size of a 4:3 photo that this transform accepts."""
+        width = 640 if self.min_size else min(self.max_size, 640)
+        return max(width * 3 // 4, 1), width
+
+    def input_sizes(self) -> list[Size]:
+        """Every size that `input_size` can return."""
+        if self.fixed_size:
+            return [self.padded(self.fixed_size)]
+        if self.min_size is None:
+            sides = range(1, self.max_size + 1, self.size_divisible)
+            return [self.padded((h, w)) for h in sides for w in sides]
+        short, long = min(self.min_size, self.max_size), self.max_size
+        # One side always meets its limit, or falls a pixel short of it in the rounding.
+        shorts, longs = (range(max(side - 1, 1), side + 1) for side in (short, long))
+        wide = {self.padded((h, w)) for h in shorts for w in range(h, long + 1)}
+        wide |= {self.padded((h, w)) for w in longs for h in range(1, min(short, w) + 1)}
+        return sorted(wide | {(w, h) for h, w in wide})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """How one stage picks its boxes: a score threshold, NMS, and then the best `top_n`."""
+
+    score_threshold: float
+    nms_threshold: float
+    top_n: int
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.top_n <= MAX_TOP_K:
+            raise FrcnnError(
+                f"A model may keep 1 to {MAX_TOP_K} proposals or detections an image "
+                f"(TensorRT's limit on TopK), and this one keeps {self.top_n}."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """Travels with every exported model.
+
+    `class_names[i]` names label `i + 1`. `image_size` is the camera's, if the graph was fixed to
+    one. Before the RPN's NMS, each of `levels` feature maps offers `level_top_n` boxes.
+    """
+
+    transform: Transform
+    class_names: tuple[str, ...]
+    levels: int
+    level_top_n: int
+    proposals: Selection
+    detections: Selection
+    precision: Precision = "fp32"
+    target: Target = "gpu"
+    image_size: Size | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.level_top_n <= MAX_TOP_K:
+            raise FrcnnError(
+                f"rpn_pre_nms_top_n_test is {self.level_top_n}, and must be from 1 to "
+                f"{MAX_TOP_K} (TensorRT's limit on TopK)."
+            )
+        if not (self.class_names and 1 <= self.levels <= 16):
+            raise FrcnnError("A model needs at least one class, and 1 to 16 feature maps.")
+        if self.image_size and min(self.image_size) < 1:
+            raise FrcnnError(f"The image size must be positive, got {size_text(self.image_size)}.")
+
+    def input_size(self, original: Size) -> Size:
+        """The padded size for an image, which must be the camera's if there is one."""
+        padded, camera = self.transform.input_size(original), self.image_size
+        if camera and padded != (fixed := self.transform.input_size(camera)):
+            raise FrcnnError(
+                f"The model is fixed to {size_text(camera)} images (height x width), padded to "
+                f"{size_text(fixed)}, and this {size_text(original)} one needs "
+                f"{size_text(padded)}: export and build without --image-size."
+            )
+        return padded
+
+    def input_sizes(self) -> list[Size]:
+        """Every padded size that the graph must accept."""
+        if self.image_size:
+            return [self.transform.input_size(self.image_size)]
+        return self.transform.input_sizes()
+
+    def typical_input_size(self) -> Size:
+        """The padded size of the camera's frames, or else of a 4:3 photo."""
+        return self.transform.input_size(self.image_size or self.transform.photo_size())
+
+    def to_json(self) -> str:
+        return dump_record(self, FORMAT)
+
+    @classmethod
+    def from_json(cls, text: str, source: object) -> "ModelSpec":
+        return load_record(cls, text, FORMAT, f"The model spec in {source}")

@@ -1,0 +1,1 @@
+"""What an export or an engine must pass before it is written."""

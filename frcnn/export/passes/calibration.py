@@ -1,0 +1,78 @@
+"""Finds the layers that may go to int8, and the ranges of the values around them."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import onnx
+
+from frcnn.core.contract import Arrays
+from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
+from frcnn.runtime.graphs.adapt import adapt_for_cpu
+from frcnn.runtime.graphs.editing import Builder, copy_of, keep_outputs
+from frcnn.runtime.graphs.halves import widen
+from frcnn.runtime.graphs.quantize import WEIGHTED, Calibration
+
+_BETWEEN = ("Add", "Relu", "MaxPool", "Resize")
+"""Quantised where they join integer layers, so that values need not turn back into floats."""
+
+
+def learned_layers(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """The nodes that may be quantised, in order.
+
+    The layers that give scores and offsets are not among them, and so neither is any box
+    arithmetic: it all comes after one of those.
+    """
+    graph = model.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    makers = {name: node for node in graph.node for name in node.output}
+    last: set[str] = set()
+    pending = ["objectness", "rpn_deltas", "class_logits", "box_deltas"]
+    seen = set(pending)
+    while pending:
+        node = makers.get(pending.pop())
+        if node is not None and node.op_type in WEIGHTED:
+            last.add(node.output[0])
+        elif node is not None and node.op_type != "Shape":
+            # Only the data: the other inputs of a ScatterND or a Reshape are indices and shapes.
+            data = {"ScatterND": node.input[2:], "Concat": node.input}.get(
+                node.op_type, node.input[:1]
+            )
+            pending += set(data) - seen
+            seen.update(data)
+    layers = []
+    integer: set[str] = set()
+    for node in graph.node:
+        weighted = node.op_type in WEIGHTED and node.input[1] in weights
+        data = node.input if node.op_type == "Add" else node.input[:1]
+        joins = node.op_type in _BETWEEN and integer.issuperset(data)
+        if joins or (weighted and node.output[0] not in last):
+            layers.append(node)
+            integer.add(node.output[0])
+    return layers
+
+
+def calibrate(model: onnx.ModelProto, inputs: Iterable[Arrays]) -> Calibration:
+    """All the `learned_layers`. A range is the mean, over `inputs`, of the lowest and the highest.
+
+    The extremes of the extremes would spend the 256 levels on a few outliers.
+    """
+    layers = learned_layers(model)
+    names = list({name: 0 for node in layers for name in (node.input[0], node.output[0])})
+    watched = copy_of(model)
+    widen(watched)
+    op = Builder(watched.graph, "range")
+    ends = [
+        op("Reshape", op(end, name), [1]) for name in names for end in ("ReduceMin", "ReduceMax")
+    ]
+    result = op("Concat", *ends, axis=0)
+    watched.graph.node.extend(op.nodes)
+    watched.graph.output.add(name=result)
+    keep_outputs(watched, [result])
+    run = cpu_runner(adapt_for_cpu(watched))
+    total, count = np.zeros(len(ends)), 0
+    for batch in inputs:
+        total += run(batch)[result]
+        count += 1
+    means = (total / count).reshape(-1, 2).tolist()
+    ranges = ((name, low, high) for name, (low, high) in zip(names, means, strict=True))
+    return Calibration(tuple(node.name for node in layers), tuple(ranges))

@@ -1,0 +1,56 @@
+"""Makes the exporter's ONNX model into one that meets our contract, and says nothing else."""
+
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from frcnn.core.contract import tensor_types
+from frcnn.core.errors import FrcnnError
+from frcnn.core.spec import METADATA_KEY, ModelSpec
+from frcnn.core.version import __version__
+from frcnn.export.passes.lowering import expand_pooling
+from frcnn.runtime.graphs.editing import set_metadata
+
+_DATA_DEPENDENT = {"If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Compress", "Unique"}
+_IR_VERSION = 9  # Nothing here needs a later one, and older runtimes refuse them.
+_MAX_BYTES = 2**31 - 2**20
+
+
+def set_spec(model: onnx.ModelProto, spec: ModelSpec) -> None:
+    set_metadata(model, {METADATA_KEY: spec.to_json()})
+
+
+def tidy(model: onnx.ModelProto, spec: ModelSpec) -> None:
+    graph = model.graph
+    # The exporter's notes hold stack traces, and with them the paths on the user's machine.
+    item: Any
+    for item in (model, graph, *graph.node, *graph.initializer, *graph.input, *graph.output):
+        item.ClearField("metadata_props")
+        item.ClearField("doc_string")
+    del graph.value_info[:]
+    model.producer_name, model.producer_version = "frcnn", __version__
+    model.ir_version = _IR_VERSION
+    set_spec(model, spec)
+    expand_pooling(model, spec.target)
+
+    sizes = spec.input_sizes()
+    shapes = tensor_types(spec, 1, sizes[0])
+    for value in (*graph.input, *graph.output):
+        if value.name in shapes:
+            dims: list[int | str] = ["batch", *shapes[value.name].shape[1:]]
+            if value.name == "images" and len(sizes) > 1:
+                dims[2:] = ["height", "width"]
+            kind = value.type.tensor_type.elem_type
+            value.type.CopyFrom(helper.make_tensor_type_proto(kind, dims))
+        else:
+            value.type.tensor_type.ClearField("shape")
+
+    foreign = {n.op_type for n in graph.node if n.domain or n.op_type in _DATA_DEPENDENT}
+    if foreign and spec.target == "gpu":
+        raise FrcnnError(
+            f"The model's own layers need {', '.join(sorted(foreign))}, which an engine cannot "
+            f"replay as a CUDA graph: rewrite them so that no shape or branch depends on the data."
+        )
+    if sum(len(tensor.raw_data) for tensor in graph.initializer) > _MAX_BYTES:
+        raise FrcnnError("The model's weights pass 2 GB, the limit of one ONNX file.")

@@ -1,0 +1,132 @@
+"""Decides which layers go to int8, and measures the result on images held out for that."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx
+
+from frcnn.core.boxes import box_iou
+from frcnn.core.contract import Arrays
+from frcnn.core.detections import Detections
+from frcnn.core.errors import FrcnnError
+from frcnn.core.spec import ModelSpec, Target
+from frcnn.evaluation.agreement import RULES, Agreement
+from frcnn.evaluation.gpu_rounding import backend_rounding_as_gpu
+from frcnn.export.passes.calibration import calibrate
+from frcnn.media.images import ImageLike, load_frame
+from frcnn.runtime.backends.cpu.backend import host_inputs
+from frcnn.runtime.detector import Detector
+from frcnn.runtime.graphs.editing import copy_of
+from frcnn.runtime.graphs.quantize import Calibration, quantize_for_cpu, quantize_for_gpu
+from frcnn.runtime.preprocess import preprocess
+
+MIN_IMAGES, MOST_IMAGES = 4, 256
+_MOST_JUDGED = 32
+_GROUPS = 8
+log = logging.getLogger(__name__)
+
+
+def to_int8(
+    model: onnx.ModelProto, spec: ModelSpec, images: Sequence[ImageLike]
+) -> onnx.ModelProto:
+    """Calibrates on three quarters of `images`, and reports on the rest."""
+    images = spread(images, MOST_IMAGES)
+    held_out = spread(images[3::4], _MOST_JUDGED)
+    typical = [image for i, image in enumerate(images) if i % 4 != 3]
+    calibration = calibrate(model, graph_inputs(spec, typical))
+    trial = spread(typical, _MOST_JUDGED)
+    expected = _detect(model, spec, [*trial, *held_out])
+
+    result = quantized(model, calibration, spec.target)
+    if _falls_short(_agreement(result, spec, trial, expected)):
+        groups = _by_sensitivity(model, spec, calibration, trial[:4], expected)
+        for count in range(1, len(groups)):
+            chosen = tuple(name for group in groups[count:] for name in group)
+            result = quantized(model, dataclasses.replace(calibration, layers=chosen), spec.target)
+            if not _falls_short(_agreement(result, spec, trial, expected)):
+                break
+        total = len(calibration.layers)
+        log.info("%d of %d layers proved sensitive, and stay in float.", total - len(chosen), total)
+
+    agreement = _agreement(result, spec, held_out, expected[len(trial) :])
+    report = f"Against floats, on images that it was not calibrated on: {agreement.summary()}"
+    if _falls_short(agreement, standard_errors=2):
+        raise FrcnnError(f"{report}. Nothing was written: try more images, or fp16.")
+    log.info("%s.", report)
+    return result
+
+
+def quantized(model: onnx.ModelProto, calibration: Calibration, target: Target) -> onnx.ModelProto:
+    result = copy_of(model)
+    (quantize_for_gpu if target == "gpu" else quantize_for_cpu)(result, calibration)
+    return result
+
+
+def spread(items: Sequence[ImageLike], most: int) -> list[ImageLike]:
+    """Up to `most` of `items`, evenly spaced."""
+    return (
+        [items[i * len(items) // most] for i in range(most)] if len(items) > most else list(items)
+    )
+
+
+def graph_inputs(spec: ModelSpec, images: Sequence[ImageLike]) -> Iterator[Arrays]:
+    for image in images:
+        frame = load_frame(image, spec.transform.channels)
+        spec.input_size(frame.size)
+        yield host_inputs(
+            spec, [(preprocess(frame, spec.transform), spec.transform.resized(frame.size))]
+        )
+
+
+def _detect(
+    model: onnx.ModelProto, spec: ModelSpec, images: Sequence[ImageLike]
+) -> list[Detections]:
+    return Detector.from_backend(backend_rounding_as_gpu(model, spec)).predict_batch(images)
+
+
+def _agreement(
+    model: onnx.ModelProto, spec: ModelSpec, images: Sequence[ImageLike], expected: list[Detections]
+) -> Agreement:
+    agreement = Agreement(RULES["int8"])
+    for comparison in zip(images, expected, _detect(model, spec, images), strict=False):
+        agreement.add(*comparison)
+    return agreement
+
+
+def _falls_short(agreement: Agreement, standard_errors: float = 0) -> bool:
+    """A few images hold few detections, so a refusal should ask for more than bad luck."""
+    if agreement.share is None:
+        return False
+    need = agreement.rule.min_share
+    return agreement.share < need - standard_errors * math.sqrt(
+        need * (1 - need) / agreement.counted
+    )
+
+
+def _by_sensitivity(
+    model: onnx.ModelProto,
+    spec: ModelSpec,
+    calibration: Calibration,
+    images: Sequence[ImageLike],
+    expected: list[Detections],
+) -> list[list[str]]:
+    """Runs of consecutive layers, those that do the most harm by themselves first."""
+
+    def harm(group: list[str]) -> float:
+        only_these = dataclasses.replace(calibration, layers=tuple(group))
+        found = _detect(quantized(model, only_these, spec.target), spec, images)
+        return sum(map(_distance, expected, found))
+
+    layers = calibration.layers
+    groups = [part.tolist() for part in np.array_split(layers, min(_GROUPS, len(layers)))]
+    return sorted(groups, key=harm, reverse=True)
+
+
+def _distance(expected: Detections, found: Detections) -> float:
+    """How far the expected detections are from their nearest, weighted by their scores."""
+    likeness = box_iou(expected.boxes, found.boxes) * (expected.labels[:, None] == found.labels)
+    likeness *= 1 - np.abs(expected.scores[:, None] - found.scores)
+    return float(expected.scores**2 @ (1 - likeness.max(1, initial=0)))

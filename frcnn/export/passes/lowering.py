@@ -1,0 +1,136 @@
+"""Gives each part of our model the form that suits the export's target."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto
+from onnxscript import ir
+from onnxscript import opset18 as op
+from onnxscript.function_libs.torch_lib.ops.core import aten_div_mode
+from torch import Tensor, nn
+
+from frcnn.core.spec import Target
+from frcnn.models.barrier import FusionBarrier
+from frcnn.models.faster_rcnn import FasterRCNN
+from frcnn.models.freeze import use_greedy_nms
+from frcnn.models.ranking import ParallelRanking
+from frcnn.models.roi_align import Taps
+from frcnn.models.roi_heads import RoIHeads, flat_boxes
+from frcnn.models.rpn import Proposals
+from frcnn.runtime.graphs.editing import attributes
+from frcnn.runtime.graphs.pooling import BinSums, pool_as_chain, pool_in_parts
+
+
+def lower(model: FasterRCNN) -> None:
+    """Change `model` in place. It gives the same results afterwards."""
+    spec, heads = model.spec, model.roi_heads
+    heads.pool.sum_bins = _SumBinsLater()
+    if spec.target == "gpu":
+        for module in model.modules():
+            if isinstance(module, FusionBarrier):
+                module.active = True
+        pixels = max(map(math.prod, spec.input_sizes()))
+        cells = pixels * heads.pool.pooling.scales[0] ** 2
+        model.rpn.rank = ParallelRanking(round(cells * model.rpn.anchors.cell_anchors.shape[1]))
+        return
+    use_greedy_nms(model)
+    # Otherwise padding is rare, and fixed shapes are worth more than skipping it.
+    few_candidates = spec.levels * spec.level_top_n < 3 * spec.proposals.top_n
+    if spec.proposals.score_threshold > 0 or few_candidates:
+        heads.__class__ = _RealProposalsOnly
+
+
+class _SumBinsLater(nn.Module):
+    """Leaves a node of our own in the graph, which `expand_pooling` replaces."""
+
+    def forward(self, table: Tensor, y: Taps, x: Taps) -> Tensor:
+        boxes, bins_y, taps = y.rows.shape
+        bins_x = x.rows.shape[1]
+        sums = torch.onnx.ops.symbolic(
+            "frcnn::SumBins",
+            [table, y.rows, x.rows, y.weights, x.weights],
+            {"bins": [bins_y, bins_x], "taps": taps},
+            dtype=torch.float32,
+            shape=(boxes, bins_y, bins_x, table.shape[1]),
+            version=1,
+        )
+        return sums.to(table.dtype)
+
+
+def expand_pooling(model: onnx.ModelProto, target: Target) -> None:
+    node = next(node for node in model.graph.node if node.op_type == "SumBins")
+    table, y, x, weight_y, weight_x = node.input
+    settings = attributes(node)
+    pool = BinSums(
+        table=table,
+        y=y,
+        x=x,
+        weight_y=weight_y,
+        weight_x=weight_x,
+        sums=node.output[0],
+        bins=tuple(settings["bins"]),
+        taps=settings["taps"],
+    )
+    if target == "gpu":
+        pool_as_chain(model, pool)
+    else:
+        pool_in_parts(model, pool, math.prod(pool.bins))
+    ours = next(entry for entry in model.opset_import if entry.domain == "frcnn")
+    model.opset_import.remove(ours)
+
+
+class _RealProposalsOnly(RoIHeads):
+    """Classifies only the proposals that are not padding."""
+
+    def forward(
+        self, features: Sequence[Tensor], grids: Tensor, proposals: Proposals
+    ) -> tuple[Tensor, Tensor]:
+        boxes, image = flat_boxes(proposals)
+        # The first always goes through, since engines differ on tensors with no rows.
+        valid = proposals.valid.flatten() | (torch.arange(boxes.shape[0]) == 0)
+        index = valid.nonzero()[:, 0]
+        torch._check(index.shape[0] > 0)
+        results = self.classify(features, grids, boxes[index], image[index])
+        logits, deltas = (
+            x.new_zeros(boxes.shape[0], *x.shape[1:]).index_put((index,), x) for x in results
+        )
+        return logits.unflatten(0, proposals.valid.shape), deltas.unflatten(
+            0, proposals.valid.shape
+        )
+
+
+def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
+    # ONNX's integer division truncates already, and the stock translation goes through floats.
+    if rounding_mode == "trunc" and x.dtype.is_integer():
+        return op.Div(x, op.CastLike(y, x))
+    return aten_div_mode(x, y, rounding_mode)
+
+
+def _constant(values: Any, dtype: Any = np.float32) -> Any:
+    tensor: Any = ir.tensor(np.array(values, dtype))
+    return op.Constant(value=tensor)
+
+
+def _top_k(scores: Any, count: int) -> Any:
+    return op.TopK(scores, _constant([count], np.int64))
+
+
+def _greedy_keep(boxes: Any, valid: Any, threshold: float) -> Any:
+    count = valid.shape[-1]
+    ranks = op.Where(valid, _constant(np.arange(count, 0, -1)), _constant(0))
+    limits = (_constant([count], np.int64), _constant([threshold]), _constant([0.5]))
+    kept = op.NonMaxSuppression(boxes, ranks, *limits)
+    zeros = op.Expand(_constant(0), op.Shape(valid))
+    ones = op.Expand(_constant(1), op.Shape(kept, end=1))
+    return op.Cast(op.ScatterND(zeros, kept, ones), to=TensorProto.BOOL)
+
+
+TRANSLATIONS: dict[Any, Any] = {
+    torch.ops.aten.div.Tensor_mode: _divide,
+    torch.ops.frcnn.stable_top_k.default: _top_k,
+    torch.ops.frcnn.greedy_keep.default: _greedy_keep,
+}

@@ -1,0 +1,1 @@
+"""`frcnn predict` over many inputs: tasks, output formats, resuming and Ray."""

@@ -1,0 +1,1 @@
+"""Images and video: finding them, reading them, and drawing on them."""

@@ -1,0 +1,1 @@
+"""The backend for networks that run in host memory, and the libraries that run them."""

@@ -1,0 +1,71 @@
+"""The backend for networks that take and return arrays in host memory."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from frcnn.core.boxes import Floats
+from frcnn.core.contract import Arrays
+from frcnn.core.errors import FrcnnError
+from frcnn.core.spec import ModelSpec, Size
+from frcnn.media.images import Frame
+from frcnn.runtime.backends.base import Stages, timed
+from frcnn.runtime.preprocess import preprocess
+
+Runner = Callable[[Arrays], Arrays]
+
+
+def host_inputs(
+    spec: ModelSpec,
+    batch: Sequence[tuple[Floats, Size]],
+    suppressed: NDArray[np.int32] | None = None,
+) -> Arrays:
+    """The graph's inputs, from pre-processed images and their sizes before padding."""
+    if suppressed is None:
+        suppressed = np.zeros((len(batch), spec.levels, spec.level_top_n), np.int32)
+    images, sizes = zip(*batch, strict=True)
+    return {
+        "images": np.stack(images) if len(images) > 1 else images[0][None],
+        "sizes": np.array(sizes, np.int32),
+        "suppressed": suppressed,
+    }
+
+
+class HostBackend:
+    device = "cpu"
+    lanes = 1
+
+    def __init__(self, spec: ModelSpec, name: str, runner: Runner, max_batch: int = 1) -> None:
+        self.spec = spec
+        self.name = name
+        self.max_batch = max_batch
+        self.runner = runner
+        # One run already uses every core: a second would only double the memory.
+        self._running = threading.Lock()
+
+    def borrow(self, array: object) -> NoReturn:
+        raise FrcnnError("The image is on a GPU, and this runs on the CPU: copy it to the host.")
+
+    def prepare(self, frame: Frame) -> tuple[Floats, Size]:
+        return preprocess(frame, self.spec.transform), self.spec.transform.resized(frame.size)
+
+    def run(
+        self,
+        batch: Sequence[tuple[Floats, Size]],
+        suppressed: NDArray[np.int32] | None,
+        stages: Stages | None,
+    ) -> Arrays:
+        inputs = host_inputs(self.spec, batch, suppressed)
+        with self._running, timed(stages, "network"):
+            return self.runner(inputs)
+
+    def close(self) -> None:
+        with self._running:
+            self.runner = _closed
+
+
+def _closed(inputs: Arrays) -> Arrays:
+    raise FrcnnError("The detector is closed.")

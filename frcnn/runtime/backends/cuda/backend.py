@@ -1,0 +1,189 @@
+"""The backend for every network that runs on a GPU: upload, kernel, graph, download.
+
+Two calls can be under way at once, so that one's upload overlaps the other's network.
+"""
+
+import itertools
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from frcnn.core.contract import DETAILS, RESULTS, Arrays
+from frcnn.core.errors import FrcnnError
+from frcnn.core.spec import ModelSpec
+from frcnn.media.device_arrays import DeviceArray, describe, gpu_index
+from frcnn.media.images import Frame
+from frcnn.runtime.backends.base import Stages, timed
+from frcnn.runtime.backends.cuda.buffers import Lane, NetworkBuffers
+from frcnn.runtime.backends.cuda.driver import Gpu, bindings, call
+from frcnn.runtime.backends.cuda.graph_cache import GraphCache
+from frcnn.runtime.backends.cuda.kernel import Kernel, make_job
+from frcnn.runtime.backends.cuda.network import Network
+
+_STAGES = ("upload", "preprocess", "network", "download")
+
+
+class GpuBackend:
+    lanes = 2
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        index: int,
+        max_batch: int,
+        open_network: Callable[[Gpu, int, ExitStack], Network],
+    ) -> None:
+        self.spec = spec
+        self.device = f"cuda:{index}"
+        self.max_batch = max_batch
+        self.always_details = False
+        self._computing = threading.Lock()
+        self._suppressed_is_zero = False
+        self._lanes: queue.LifoQueue[Lane] = queue.LifoQueue()
+        with ExitStack() as context:
+            self.gpu = gpu = Gpu(index, context)
+            with gpu.current(), ExitStack() as owner:
+                self._stream = gpu.stream(owner)
+                # Does no work: it only waits for whatever writes the frames that are on the GPU.
+                self._arrivals = gpu.stream(owner)
+                network = open_network(gpu, self._stream, owner)
+                self._graphs = GraphCache(network, owner)
+                self._kernel = Kernel(gpu, owner)
+                self._buffers = NetworkBuffers(gpu, spec, max_batch, owner)
+                self._ready = gpu.event(owner)
+                self._marks = [gpu.event(owner, timing=True) for _ in range(len(_STAGES) + 1)]
+                for _ in range(self.lanes):
+                    self._lanes.put(Lane(gpu, owner))
+                self._free = weakref.finalize(self, _free, gpu, owner.pop_all(), context.pop_all())
+        self.name = network.name
+
+    def borrow(self, array: Any) -> DeviceArray:
+        self._refuse_if_closed()
+        self._refuse_other_gpu(gpu_index(array))
+        with self.gpu.current(), ExitStack() as scratch:
+            described = describe(array, self._arrivals)
+            ordinal = bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+            self._refuse_other_gpu(int(call("cuPointerGetAttribute", ordinal, described.address)))
+            if described.stream != self._arrivals:
+                # Here and now, since its stream may be this thread's own default one.
+                _wait_for(described.stream, self._arrivals, self.gpu.event(scratch))
+        return replace(described, stream=self._arrivals)
+
+    def prepare(self, frame: Frame) -> Frame:
+        return frame
+
+    def run(
+        self, batch: Sequence[Frame], suppressed: NDArray[np.int32] | None, stages: Stages | None
+    ) -> Arrays:
+        lane = self._lanes.get()
+        try:
+            self._refuse_if_closed()
+            with self.gpu.current():
+                return self._run(lane, batch, suppressed, stages)
+        finally:
+            self._lanes.put(lane)
+
+    def _run(
+        self,
+        lane: Lane,
+        batch: Sequence[Frame],
+        suppressed: NDArray[np.int32] | None,
+        stages: Stages | None,
+    ) -> Arrays:
+        try:
+            if capacity := lane.shortfall(batch):
+                with self._computing:  # Allocating would break a capture in the other lane.
+                    lane.grow(capacity)
+            with timed(stages, "staging"):
+                arrays = lane.upload(batch)
+            with self._computing:
+                return self._compute(batch, arrays, suppressed, stages)
+        except BaseException:
+            # Nothing may still be reading the lane, or the caller's frames, when they are reused.
+            with self._computing:
+                for stream in (lane.stream, self._stream):
+                    with suppress(FrcnnError):
+                        call("cuStreamSynchronize", stream)
+            raise
+
+    def _compute(
+        self,
+        batch: Sequence[Frame],
+        arrays: Sequence[DeviceArray],
+        suppressed: NDArray[np.int32] | None,
+        stages: Stages | None,
+    ) -> Arrays:
+        stream, transform, marks = self._stream, self.spec.transform, iter(self._marks)
+
+        def mark() -> None:
+            if stages is not None:
+                call("cuEventRecord", next(marks), stream)
+
+        padded = transform.input_size(batch[0].size)
+        tensors = self._buffers.tensors(len(batch), padded)
+        mark()
+        for producer in {array.stream for array in arrays}:
+            _wait_for(producer, stream, self._ready)
+        self._set_suppressed(suppressed)
+        mark()
+        image_bytes = 4 * transform.channels * padded[0] * padded[1]
+        for i, (frame, array) in enumerate(zip(batch, arrays, strict=True)):
+            image = tensors["images"].address + i * image_bytes
+            size = tensors["sizes"].address + i * 8
+            self._kernel.launch(make_job(frame, array, transform, image, size), stream)
+        mark()
+        self._graphs.launch(tensors)
+        mark()
+        self._buffers.start_download(tensors, RESULTS, stream)
+        mark()
+        outputs = self._buffers.finish_download(tensors, RESULTS, stream)
+        if self.always_details or outputs["status"].any():
+            self._buffers.start_download(tensors, DETAILS, stream)
+            outputs |= self._buffers.finish_download(tensors, DETAILS, stream)
+        if stages is not None:
+            for name, events in zip(_STAGES, itertools.pairwise(self._marks), strict=True):
+                stages[name] = stages.get(name, 0.0) + call("cuEventElapsedTime", *events)
+        return outputs
+
+    def _set_suppressed(self, suppressed: NDArray[np.int32] | None) -> None:
+        if suppressed is not None:
+            self._suppressed_is_zero = False
+            self._buffers.upload("suppressed", suppressed, self._stream)
+        elif not self._suppressed_is_zero:
+            zeros = np.zeros(self.max_batch * self.spec.levels * self.spec.level_top_n, np.int32)
+            self._buffers.upload("suppressed", zeros, self._stream)
+            self._suppressed_is_zero = True
+
+    def _refuse_if_closed(self) -> None:
+        if not self._free.alive:
+            raise FrcnnError("The detector is closed.")
+
+    def _refuse_other_gpu(self, index: int | None) -> None:
+        if index not in (None, self.gpu.index):
+            raise FrcnnError(f"The image is on cuda:{index}, and the model on {self.device}.")
+
+    def close(self) -> None:
+        lanes = [self._lanes.get() for _ in range(self.lanes)]  # Waits for the calls under way.
+        try:
+            self._free()
+        finally:
+            for lane in lanes:
+                self._lanes.put(lane)
+
+
+def _wait_for(producer: int, consumer: int, event: Any) -> None:
+    """Hold the stream `consumer` back until the work now queued on `producer` is done."""
+    call("cuEventRecord", event, producer)
+    call("cuStreamWaitEvent", consumer, event, 0)
+
+
+def _free(gpu: Gpu, owner: ExitStack, context: ExitStack) -> None:
+    with context, gpu.current():
+        owner.close()

@@ -1,0 +1,115 @@
+"""The memory that a GPU backend reuses from call to call."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from frcnn.core.contract import DETAILS, RESULTS, Arrays, TensorType, tensor_types
+from frcnn.core.spec import ModelSpec, Size
+from frcnn.media.device_arrays import DeviceArray
+from frcnn.media.images import Frame
+from frcnn.runtime.backends.cuda.driver import Gpu, call
+
+_ALIGNMENT = 256  # TensorRT's rule for every tensor.
+
+
+class DeviceTensor(NamedTuple):
+    address: int
+    layout: TensorType
+
+
+DeviceTensors = dict[str, DeviceTensor]
+
+
+def _bytes(layout: TensorType) -> int:
+    return math.prod(layout.shape) * np.dtype(layout.dtype).itemsize
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+class NetworkBuffers:
+    """The network's inputs and outputs, sized for the largest batch, at addresses that never move.
+
+    The results lie side by side, so that one copy brings them all to the host.
+    """
+
+    def __init__(self, gpu: Gpu, spec: ModelSpec, max_batch: int, owner: ExitStack) -> None:
+        self._spec = spec
+        largest = tensor_types(spec, max_batch, max(spec.input_sizes(), key=math.prod))
+        self._offsets: dict[str, int] = {}
+        end = 0
+        for name in (*RESULTS, *DETAILS, "suppressed", "sizes", "images"):
+            self._offsets[name] = end
+            end += _aligned(_bytes(largest[name]))
+        self._device = gpu.allocate(end, owner)
+        self._host = gpu.allocate_pinned(self._offsets["sizes"], owner)
+
+    def tensors(self, batch: int, padded: Size) -> DeviceTensors:
+        shapes = tensor_types(self._spec, batch, padded)
+        return {
+            name: DeviceTensor(self._device + self._offsets[name], shapes[name]) for name in shapes
+        }
+
+    def upload(self, name: str, values: NDArray[np.int32], stream: int) -> None:
+        start = self._offsets[name]
+        staged = self._host[start : start + values.nbytes]
+        staged.view(values.dtype)[:] = values.ravel()
+        call("cuMemcpyHtoDAsync", self._device + start, staged.ctypes.data, staged.size, stream)
+
+    def start_download(self, tensors: DeviceTensors, names: Sequence[str], stream: int) -> None:
+        start = self._offsets[names[0]]
+        size = self._offsets[names[-1]] + _bytes(tensors[names[-1]].layout) - start
+        call(
+            "cuMemcpyDtoHAsync", self._host[start:].ctypes.data, self._device + start, size, stream
+        )
+
+    def finish_download(self, tensors: DeviceTensors, names: Sequence[str], stream: int) -> Arrays:
+        call("cuStreamSynchronize", stream)
+        return {
+            name: np.ndarray(*tensors[name].layout, self._host.data, self._offsets[name]).copy()
+            for name in names
+        }
+
+
+class Lane:
+    """A way up for host frames: pinned memory, its twin on the GPU, and a stream between them."""
+
+    def __init__(self, gpu: Gpu, owner: ExitStack) -> None:
+        self._gpu = gpu
+        self.stream = gpu.stream(owner)
+        self._memory = owner.enter_context(ExitStack())
+        self._capacity = 0
+
+    def shortfall(self, frames: Sequence[Frame]) -> int:
+        """The capacity to `grow` to before `upload`, or 0 if there is room."""
+        size = sum(_aligned(f.pixels.nbytes) for f in frames if isinstance(f.pixels, np.ndarray))
+        return max(size, self._capacity * 3 // 2) if size > self._capacity else 0
+
+    def grow(self, capacity: int) -> None:
+        self._capacity = 0
+        self._memory.close()
+        self._host = self._gpu.allocate_pinned(capacity, self._memory)
+        self._device = self._gpu.allocate(capacity, self._memory)
+        self._capacity = capacity
+
+    def upload(self, frames: Sequence[Frame]) -> list[DeviceArray]:
+        """Start each host frame on its way. Frames that are on the GPU stay where they are."""
+        arrays, start = [], 0
+        for frame in frames:
+            pixels = frame.pixels
+            if isinstance(pixels, np.ndarray):
+                staged = np.ndarray(pixels.shape, pixels.dtype, self._host.data, start)
+                np.copyto(staged, pixels)
+                address = self._device + start
+                call("cuMemcpyHtoDAsync", address, staged.ctypes.data, staged.nbytes, self.stream)
+                start += _aligned(staged.nbytes)
+                kind = "uint8" if frame.white == 255 else "uint16"
+                pixels = DeviceArray(address, staged.shape, staged.strides, kind, self.stream, None)
+            arrays.append(pixels)
+        return arrays

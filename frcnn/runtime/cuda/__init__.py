@@ -1,1 +1,0 @@
-"""The GPU plumbing that every GPU backend shares: streams, buffers, the kernel and graphs."""

@@ -1,0 +1,31 @@
+"""Gives a graph that was exported for TensorRT the form that suits ONNX Runtime, as it loads."""
+
+import math
+
+import onnx
+
+from frcnn.runtime.graphs.halves import has_halves, widen
+from frcnn.runtime.graphs.pooling import find_chain, pool_in_parts
+from frcnn.runtime.graphs.quantize import requantize_for_cpu
+
+
+def adapt_for_cpu(model: onnx.ModelProto, *, round_as_gpu: bool = False) -> bytes:
+    """Changes `model`, and returns it serialised.
+
+    By default it takes the CPU's fastest arithmetic. With `round_as_gpu`, halves and int8 values
+    are rounded just where a GPU would round them, which is slower.
+    """
+    if has_halves(model):
+        widen(model, rounded=round_as_gpu)
+    if pool := find_chain(model):
+        pool_in_parts(model, pool, math.prod(pool.bins))  # Parts that stay in the cache.
+    if not round_as_gpu:
+        requantize_for_cpu(model)
+    return bytes(model.SerializeToString())
+
+
+def adapt_for_cuda(model: onnx.ModelProto) -> bytes:
+    """Changes `model`, and returns it serialised."""
+    if pool := find_chain(model):
+        pool_in_parts(model, pool, pool.bins[0], half=has_halves(model))
+    return bytes(model.SerializeToString())

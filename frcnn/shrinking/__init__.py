@@ -1,0 +1,1 @@
+"""Trades a little accuracy for speed."""

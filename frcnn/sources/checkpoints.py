@@ -1,0 +1,178 @@
+"""Finds a Faster R-CNN's weights, and whatever else is known of it, in a checkpoint file."""
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from frcnn.core.errors import FrcnnError, first_line, require
+from frcnn.core.files import StrPath, atomic_path, read_bytes
+from frcnn.core.records import dump_record, load_record
+from frcnn.models.settings import Settings
+from frcnn.sources.unpickle import load_inert
+
+Weights = dict[str, Tensor]
+FORMAT = 1
+PREDICTOR = "roi_heads.box_predictor.cls_score.weight"
+_METADATA_KEY = "frcnn.checkpoint"
+_NAME_KEYS = ("classes", "class_names", "names", "categories")
+_OLD_NAMES = (
+    (r"(fpn\.(?:inner|layer)_blocks\.\d+)\.(weight|bias)$", r"\1.0.\2"),
+    (r"^rpn\.head\.conv\.(weight|bias)$", r"rpn.head.conv.0.0.\1"),
+)
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """What our own checkpoints hold besides their tensors."""
+
+    settings: Settings
+    class_names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`weights` have today's torchvision names. `hint` is what the file's writer tends to use."""
+
+    weights: Weights
+    class_names: tuple[str, ...] | None
+    settings: Settings
+    hint: Settings
+
+
+def save_checkpoint(
+    path: StrPath, weights: Weights, configuration: Configuration, **metadata: str
+) -> None:
+    safetensors = require("safetensors", "export")
+    metadata[_METADATA_KEY] = dump_record(configuration, FORMAT)
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
+    with atomic_path(path) as scratch:
+        scratch.touch()
+        mode = scratch.stat().st_mode  # safetensors makes its files private, whatever the umask.
+        try:
+            require("safetensors.torch", "export").save_file(tensors, scratch, metadata)
+        except safetensors.SafetensorError as error:
+            raise FrcnnError(f"Cannot write {path}: {first_line(error)}.") from error
+        scratch.chmod(mode)
+
+
+def read_safetensors(path: StrPath) -> tuple[Weights, dict[str, str]]:
+    safetensors = require("safetensors", "export")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except (safetensors.SafetensorError, OSError) as error:
+        raise FrcnnError(f"{path} is cut short or damaged ({first_line(error)}).") from error
+
+
+def read_checkpoint(path: Path, key: str | None = None) -> Checkpoint:
+    """`key` chooses between several sets of weights in one file."""
+    if read_bytes(path, 9)[8:] == b"{":  # A safetensors header follows its eight-byte length.
+        content, metadata = read_safetensors(path)
+    else:
+        content, metadata = load_inert(path), {}
+    dicts = list(_dicts(content, "", set()))
+    weights = _choose(path, dicts, key)
+    if _METADATA_KEY in metadata:
+        own = load_record(Configuration, metadata[_METADATA_KEY], FORMAT, f"The header of {path}")
+        return Checkpoint(weights, own.class_names, own.settings, Settings())
+    return Checkpoint(
+        weights, _class_names(dicts, len(weights[PREDICTOR])), Settings(), _hint(dicts)
+    )
+
+
+def _dicts(value: Any, place: str, seen: set[int]) -> Iterator[tuple[str, dict[Any, Any]]]:
+    """Every dict within `value`, with the keys that lead to it."""
+    if not isinstance(value, dict | list | tuple) or id(value) in seen or place.count(".") > 8:
+        return
+    seen.add(id(value))
+    if isinstance(value, dict):
+        yield place, value
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _dicts(inner, f"{place}{key}.", seen)
+
+
+def _choose(path: Path, dicts: list[tuple[str, dict[Any, Any]]], key: str | None) -> Weights:
+    candidates: dict[str, Weights] = {}
+    for place, content in dicts:
+        # torch.compile can wrap any part of a model, so its mark turns up inside names too.
+        tensors = {
+            name.replace("_orig_mod.", ""): tensor
+            for name, tensor in content.items()
+            if isinstance(name, str) and isinstance(tensor, Tensor)
+        }
+        for prefix in [
+            name.removesuffix(PREDICTOR) for name in tensors if name.endswith(PREDICTOR)
+        ]:
+            candidates[(place + prefix).rstrip(".") or "."] = {
+                name.removeprefix(prefix): tensor
+                for name, tensor in tensors.items()
+                if name.startswith(
+                    tuple(prefix + part for part in ("backbone.", "rpn.", "roi_heads."))
+                )
+            }
+    if not candidates:
+        if any("_modules" in content for _, content in dicts):
+            raise FrcnnError(
+                f"{path} is a whole pickled model, and loading one runs its code. If you trust it, "
+                f"save its weights where its classes can be imported:\n"
+                f"  model = torch.load({str(path)!r}, map_location='cpu', weights_only=False)\n"
+                f"  torch.save(model.state_dict(), 'weights.pth')"
+            )
+        raise FrcnnError(
+            f"{path} holds no torchvision Faster R-CNN: no tensor is named {PREDICTOR}."
+        )
+    if key is not None and key not in candidates:
+        raise FrcnnError(f"--weights-key must be one of {', '.join(candidates)}, got {key!r}.")
+    key = key or min(candidates, key=lambda name: "ema" in name.lower())
+    if len(candidates) > 1:
+        others = ", ".join(name for name in candidates if name != key)
+        log.info("Taking the weights under '%s'. --weights-key can choose: %s.", key, others)
+    return boxes_only(candidates[key])
+
+
+def boxes_only(weights: Weights) -> Weights:
+    """The tensors of the box detector, in float32, under today's names."""
+    extra = ("roi_heads.mask_", "roi_heads.keypoint_")
+    if any(name.startswith(extra) for name in weights):
+        log.info("Taking the boxes only: the mask or keypoint head is left out.")
+    renamed = {}
+    for name, tensor in weights.items():
+        if not name.startswith(extra) and not name.endswith("num_batches_tracked"):
+            for old, new in _OLD_NAMES:
+                name = re.sub(old, new, name)
+            renamed[name] = tensor.float()
+    return renamed
+
+
+def _class_names(dicts: list[tuple[str, dict[Any, Any]]], outputs: int) -> tuple[str, ...] | None:
+    for _, content in dicts:
+        for key, value in content.items():
+            is_list = str(key).lower() in _NAME_KEYS and isinstance(value, list | tuple)
+            if not (is_list and value and all(isinstance(name, str) for name in value)):
+                continue
+            # As many names as outputs is ambiguous unless one of them says it is the background.
+            if len(value) == outputs and is_background(value[0]):
+                return tuple(value[1:])
+            if len(value) == outputs - 1 and not is_background(value[0]):
+                return tuple(value)
+    return None
+
+
+def is_background(name: str) -> bool:
+    return name.strip("_ ").lower() in ("background", "bg")
+
+
+def _hint(dicts: list[tuple[str, dict[Any, Any]]]) -> Settings:
+    """Habits of training scripts that change a setting and do not save it."""
+    places = dict(dicts)
+    if places.get("hyper_parameters.", {}).get("model") == "faster-rcnn":  # torchgeo
+        return Settings(resize=False, image_mean=(0,), image_std=(1,))
+    if "model_state_dict." in places and "CLASSES" in places.get("data.", {}):
+        return Settings(min_size=640)  # fasterrcnn-pytorch-training-pipeline
+    return Settings()
