@@ -48,4 +48,4 @@ test-triton: .venv-triton/ready
 
 # The runtime, with no torch, on the Python, NumPy, ONNX Runtime and bindings of JetPack 6.
 test-jetpack: .venv-jetpack/ready
-	.venv-jetpack/bin/pytest tests/runtime
+	.venv-jetpack/bin/pytest tests/media tests/runtime tests/jobs

@@ -60,11 +60,10 @@ def main(
     start_seconds: int,
     results: Path,
 ) -> None:
-    from frcnn.sources.reference import Reference
 
     frames = (load_frame(file) for file in find_images(images))
     photos = [frame.pixels for frame in frames if size in (None, frame.size)][:count]
-    machine, reference = describe_machine(), Reference(load(source))
+    machine, reference = describe_machine(), load(source).reference
     expected = [reference.predict(photo) for photo in photos]
     with tempfile.TemporaryDirectory() as folder:
         work = Workload(source, photos, Path(folder), calibration)

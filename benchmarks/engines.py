@@ -78,7 +78,7 @@ def main() -> None:
     import torchvision
 
     from frcnn.export import export_onnx
-    from frcnn.models.settings import STOCK
+    from frcnn.sources.presets import STOCK
 
     cases = {"480x640 camera": ((480, 640), 1), "Any size": (None, 1), "Batch 8": (None, 8)}
     click.echo(f"| Model | Precision | Weights | {' | '.join(cases)} |")

@@ -4,6 +4,7 @@ python -m benchmarks.pipeline --help
 """
 
 import contextlib
+import copy
 import json
 import os
 import statistics
@@ -177,13 +178,13 @@ def train(source: str, dataset: Path) -> None:
     import torch
 
     from frcnn.datasets import load_dataset
-    from frcnn.sources.from_torchvision import from_torchvision
     from frcnn.sources.load import load_source
     from frcnn.sources.reference import to_tensor
-    from frcnn.training import Losses, Truth
+    from frcnn.training.losses import Losses, Truth
 
-    theirs = load_source(source).model.train().to(memory_format=torch.channels_last)
-    ours = Losses(from_torchvision(theirs).requires_grad_())
+    loaded = load_source(source)
+    theirs = copy.deepcopy(loaded.reference.model).train().to(memory_format=torch.channels_last)
+    ours = Losses(loaded.model.to(memory_format=torch.channels_last).requires_grad_())
     theirs.requires_grad_()
     samples = load_dataset(dataset).samples[:2]
     images = [to_tensor(load_frame(sample.path)) for sample in samples]

@@ -5,13 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from benchmarks import peers
 from frcnn import Detector
 from frcnn.core.spec import Precision
 from frcnn.runtime.backends.cuda.onnx_runtime import has_cuda_provider
 from frcnn.runtime.model_files import read_model
+
+if TYPE_CHECKING:
+    from frcnn.sources.source import Source
+
+_EXPORT_NEEDS = ("onnxruntime", "msgspec")
+"""Every export is run as a check, and read back."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class Workload:
 
     def export_old(self) -> None:
         if not self.old_file.exists():
-            peers.export_old(load(self.source), self.photos[0], self.old_file)
+            peers.export_old(load(self.source).reference.model, self.photos[0], self.old_file)
 
     def export(self, precision: Precision, target: Any) -> None:
         from frcnn.export import export_onnx
@@ -102,7 +108,7 @@ def gpu_routes(work: Workload) -> list[Route]:
         opener = partial(_as_engine, work.file(precision, "gpu"))
         export = partial(work.export, precision, "gpu")
         routes.append(
-            Route("frcnn, TensorRT", precision, opener, export, ("tensorrt", "onnxruntime"))
+            Route("frcnn, TensorRT", precision, opener, export, ("tensorrt", *_EXPORT_NEEDS))
         )
     compiled = partial(_torchvision, work.source, "cuda", half=True, compiled=True)
     return [*routes, Route("torchvision, compiled backbone", "fp16", compiled, needs=("triton",))]
@@ -113,10 +119,10 @@ def route_for_file(path: Path) -> Route:
     return Route(f"frcnn {path.stem}", precision, partial(_from_file, path, "auto"))
 
 
-def load(source: str) -> Any:
+def load(source: str) -> "Source":
     from frcnn.sources.load import load_source
 
-    return load_source(source).model
+    return load_source(source)
 
 
 def _ours(
@@ -124,8 +130,7 @@ def _ours(
 ) -> Route:
     opener = partial(_from_file, work.file(precision, target), device)
     export = partial(work.export, precision, target)
-    # Every export checks itself on ONNX Runtime.
-    return Route(f"frcnn, {name}", precision, opener, export, ("onnxruntime", *needs))
+    return Route(f"frcnn, {name}", precision, opener, export, (*_EXPORT_NEEDS, *needs))
 
 
 def _is_installed(package: str) -> bool:
@@ -136,7 +141,7 @@ def _is_installed(package: str) -> bool:
 
 
 def _torchvision(source: str, device: str, **settings: bool) -> peers.Detect:
-    return peers.torchvision(load(source), device, **settings)
+    return peers.torchvision(load(source).reference.model, device, **settings)
 
 
 def _from_file(path: Path, device: str) -> peers.Detect:
@@ -153,7 +158,7 @@ def _as_engine(path: Path) -> peers.Detect:
 def _in_torch(source: str, precision: Precision) -> peers.Detect:
     from frcnn.sources.torch_detector import torch_detector
 
-    return _giving_arrays(torch_detector(load(source), device="cuda", precision=precision))
+    return _giving_arrays(torch_detector(load(source).model, device="cuda", precision=precision))
 
 
 def _giving_arrays(detector: Detector) -> peers.Detect:

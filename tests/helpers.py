@@ -1,6 +1,7 @@
 """Helpers that need no torch."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -98,3 +99,10 @@ def mutations(value, rng, count):
         else:
             parent[key] = odd[rng.integers(len(odd))]
         yield copy
+
+
+def stored_repository(folder):
+    """A Triton repository from release 0.1.0. Its model is kept only once, as STORED_ONNX."""
+    repository = shutil.copytree(STORED / "triton-format-1", folder / "repository")
+    shutil.copy(STORED_ONNX, repository / "frcnn/1/model.onnx")
+    return repository

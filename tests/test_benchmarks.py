@@ -13,8 +13,8 @@ from frcnn.runtime.backends.cuda.driver import gpu_names
 from tests.helpers import ROOT, scene
 
 ABSENT = (
-    "av faster_coco_eval huggingface_hub matplotlib onnxruntime openvino pillow_heif polygraphy "
-    "pycocotools ray safetensors tensorrt tensorrt_rtx triton xdist"
+    "av faster_coco_eval huggingface_hub matplotlib msgspec onnxruntime openvino pillow_heif "
+    "polygraphy pycocotools ray safetensors tensorrt tensorrt_rtx triton xdist"
 ).split()
 
 

@@ -22,7 +22,7 @@ def examples(page):
     return re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", page.read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, belt_voc):
     pytest.importorskip("tensorrt_rtx")
     (tmp_path / "model.py").write_text("from frcnn.sources.demo import demo as build")

@@ -8,6 +8,8 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.ops import Conv2dNormActivation, MultiScaleRoIAlign
 
 from frcnn.datasets.scenes import made_up_image
+from frcnn.export.stages import Export, to_onnx
+from frcnn.sources.source import from_torchvision
 
 
 def enliven(model, channels=3):
@@ -84,3 +86,17 @@ def stock(name, **options):
 
     torch.manual_seed(0)
     return enliven(get_model(name, weights=None, weights_backbone=None, num_classes=4, **options))
+
+
+def reference_of(model):
+    """`model` itself, unmodified, behind `predict`."""
+    return from_torchvision(model).reference
+
+
+def ours_of(model, **overrides):
+    return from_torchvision(model, None, overrides).model
+
+
+def floats_of(model, **options):
+    """The unchecked graph, before any int8."""
+    return to_onnx(Export(source=from_torchvision(model), **options))

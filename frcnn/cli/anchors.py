@@ -9,6 +9,7 @@ import click
 from frcnn.cli import options
 from frcnn.core.errors import FrcnnError, require
 from frcnn.core.files import atomic_path, check_output
+from frcnn.core.settings import Settings, as_options
 
 
 @click.command("anchors")
@@ -35,7 +36,6 @@ def command(
     """Show how well anchors cover the labelled boxes, and suggest better ones."""
     require("torchvision", "train")
     from frcnn.datasets import load_dataset
-    from frcnn.models.settings import stock_settings
     from frcnn.training import coverage
 
     data = load_dataset(dataset, split, images)
@@ -46,18 +46,17 @@ def command(
     if model:
         grid = coverage.grid_of(options.open_source(model, source_options).model)
     else:
-        settings = stock_settings(source_options["arch"]) | options.settings_from(source_options)
-        grid = coverage.default_grid(settings)
+        grid = coverage.default_grid(Settings(**options.overrides_from(source_options)))
     now = coverage.coverage(data, grid)
     suggestion = coverage.suggest(data, grid)
-    then = coverage.coverage(data, grid.with_anchors(suggestion))
+    then = coverage.coverage(data, grid.with_anchors(**suggestion))
     if as_json:
         click.echo(
-            json.dumps({**now, "suggested": {"options": suggestion.as_options(), **then}}, indent=2)
+            json.dumps({**now, "suggested": {"options": as_options(suggestion), **then}}, indent=2)
         )
     else:
         _print(now, then)
-        click.echo(f"Suggested: {suggestion.as_options()}")
+        click.echo(f"Suggested: {as_options(suggestion)}")
     if draw:
         wanted = (s for s in data.samples if image in (s.path.name, s.path.stem, str(s.path)))
         sample = next(wanted if image else (s for s in data.samples if len(s.boxes)), None)

@@ -46,7 +46,7 @@ def command(
 
     check_plot(plot)
     data = load_dataset(dataset, split, images)
-    with options.open_detector(model, device, source_options, strict=True) as detector:
+    with options.open_detector(model, device, source_options, round_as_gpu=True) as detector:
         data = data.for_classes(detector.spec.class_names)
         results = detector.stream([sample.path for sample in data.samples])
         report = measure_accuracy(data, list(options.progress(results, len(data))), max_dets)

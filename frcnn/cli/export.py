@@ -38,9 +38,8 @@ def command(
 
     click.echo(f"Exporting {source} in {precision}...", err=True)
     export_onnx(
-        loaded.model,
+        loaded,
         output,
-        loaded.class_names,
         precision=precision,
         target=target,
         image_size=image_size,

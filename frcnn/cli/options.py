@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -11,11 +12,12 @@ from tqdm import tqdm
 
 from frcnn.core.errors import FrcnnError, require
 from frcnn.core.files import read_text
+from frcnn.core.settings import Overrides, Settings, option_name
+from frcnn.sources.presets import stock_settings
 
 if TYPE_CHECKING:
-    from frcnn.models.settings import Settings
     from frcnn.runtime.detector import Detector
-    from frcnn.sources.load import Source
+    from frcnn.sources.source import Source
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Item = TypeVar("Item")
@@ -104,81 +106,73 @@ dataset = stack(
     click.option("--split", metavar="NAME", help="A list in ImageSets/Main, or a subfolder."),
     click.option("--images", type=PATH, help="Where the images are, if not beside the labels."),
 )
+_TYPES = {
+    "count": COUNT,
+    "fraction": FRACTION,
+    "numbers": NUMBERS,
+    "signed numbers": _SIGNED,
+    "groups": _GROUPS,
+}
+
+
+def _option_for(setting: dataclasses.Field[Any]) -> Callable[[Any], Any]:
+    kind, explanation = setting.metadata["kind"], setting.metadata["help"]
+    if kind == "on unless turned off":
+        return click.option(option_name(f"no_{setting.name}"), is_flag=True, help=explanation)
+    return click.option(option_name(setting.name), type=_TYPES[kind], help=explanation)
+
+
 source = stack(
     click.option("--arch", metavar="NAME", help="Start from a stock torchvision model's settings."),
     click.option("--classes", metavar="A,B,C|FILE", help="Names, without the background."),
-    click.option("--anchor-sizes", type=_GROUPS, help="A size for each map, or groups split by /."),
-    click.option("--aspect-ratios", type=NUMBERS, help="Anchor heights over widths."),
-    click.option("--min-size", type=COUNT, help="Resize the short side to this,"),
-    click.option("--max-size", type=COUNT, help="unless the long side would pass this."),
-    click.option("--no-resize", is_flag=True, help="Keep images' sizes, up to --max-size."),
-    click.option("--image-mean", type=_SIGNED, help="For each channel, on a scale of 0 to 1."),
-    click.option("--image-std", type=NUMBERS, help="Likewise."),
-    click.option("--norm-eps", type=FRACTION, help="Batch norm's eps."),
-    click.option("--drop-levels", type=COUNT, help="Leave out this many of the finest maps."),
-    click.option("--canonical-scale", type=COUNT, help="The RoI side that pools from stride 16."),
-    click.option("--sampling-ratio", type=COUNT, help="RoIAlign's samples along a bin's side."),
-    click.option("--level-proposals", type=COUNT, help="Boxes from each map, before NMS."),
-    click.option("--proposals", type=COUNT, help="Proposals an image, after NMS."),
-    click.option("--rpn-score-threshold", type=FRACTION, help="Drop proposals under this."),
-    click.option("--rpn-nms-threshold", type=FRACTION, help="IoU at which proposals merge."),
-    click.option("--score-threshold", type=FRACTION, help="Keep detections above this."),
-    click.option("--nms-threshold", type=FRACTION, help="IoU at which detections merge."),
-    click.option("--max-detections", type=COUNT, help="Detections an image."),
+    *map(_option_for, dataclasses.fields(Settings)),
     click.option(
         "--weights-key", metavar="KEY", help="Which weights, if a checkpoint has several."
     ),
 )
 
 
-def settings_from(options: dict[str, Any]) -> "Settings":
-    """The `Settings` among the `source` options."""
-    fields = {k: v for k, v in options.items() if k not in ("arch", "classes", "weights_key")}
-    resize = False if fields.pop("no_resize") else None
-    settings: Settings = require("frcnn.models.settings", "export").Settings(
-        **fields, resize=resize
-    )
-    return settings
+def overrides_from(options: dict[str, Any]) -> Overrides:
+    """The settings that the `source` options give: those of --arch, and then their own."""
+    names = vars(Settings())
+    given = {name: options[name] for name in names if options.get(name) is not None}
+    turned_off = {name: False for name in names if options.get(f"no_{name}")}
+    return stock_settings(options["arch"]) | given | turned_off
 
 
 def open_source(name: str, options: dict[str, Any]) -> "Source":
     """Load SOURCE with the `source` options."""
-    classes = class_names(options["classes"])
-    loaded: Source = require("frcnn.sources.load", "export").load_source(
-        name,
-        settings_from(options),
-        arch=options["arch"],
-        class_names=classes,
-        weights_key=options["weights_key"],
-    )
-    return loaded
+    classes, overrides = class_names(options["classes"]), overrides_from(options)
+    require("torchvision", "export")
+    from frcnn.sources.load import load_source
+
+    return load_source(name, overrides, class_names=classes, weights_key=options["weights_key"])
 
 
 def open_detector(
-    model: str, device: str, options: dict[str, Any], *, strict: bool = False, **more: Any
+    model: str, device: str, options: dict[str, Any], *, round_as_gpu: bool = False, **more: Any
 ) -> "Detector":
-    """An exported model as it is, or a SOURCE on our PyTorch model. See `detector_rounding_as_gpu`."""
+    """An exported model as it is, or a SOURCE on our PyTorch model."""
     from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
     from frcnn.runtime.detector import Detector
     from frcnn.runtime.model_files import is_model_file, read_model
 
     if is_model_file(model):
         refuse_source_options(model, options)
-        if strict:
+        if round_as_gpu:
             return detector_rounding_as_gpu(read_model(model), device)
         return Detector(model, device, max_batch=more.get("max_batch"))
     loaded = open_source(model, options)
     from frcnn.sources.torch_detector import torch_detector
 
-    return torch_detector(loaded.model, loaded.class_names, device=device, **more)
+    return torch_detector(loaded.model, device=device, **more)
 
 
 def refuse_source_options(model: object, options: dict[str, Any]) -> None:
     given = [name for name, value in options.items() if value is not None and value is not False]
     if given:
         raise FrcnnError(
-            f"--{given[0].replace('_', '-')} is for a PyTorch model, and {model} is exported "
-            "already."
+            f"{option_name(given[0])} is for a PyTorch model, and {model} is exported already."
         )
 
 

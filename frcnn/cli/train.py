@@ -10,6 +10,8 @@ import click
 from frcnn.cli import options
 from frcnn.core.errors import require
 from frcnn.core.files import check_output
+from frcnn.sources.presets import BACKBONES, DEFAULT_BACKBONE
+from frcnn.training.recipe import Recipe
 
 
 @click.command("train")
@@ -20,14 +22,26 @@ from frcnn.core.files import check_output
 )
 @click.option(
     "--backbone",
-    type=click.Choice(["resnet18", "resnet34", "resnet50", "resnet101", "mobilenet_v3_large"]),
-    help="Pretrained on ImageNet.  [default: resnet18]",
+    type=click.Choice(list(BACKBONES)),
+    help=f"Pretrained on ImageNet.  [default: {DEFAULT_BACKBONE}]",
 )
 @click.option("--backbone-weights", metavar="FILE|REPOSITORY", help="Other weights for it.")
 @click.option("--init", metavar="SOURCE", help="Start from this model, with a new predictor.")
-@click.option("--epochs", type=options.COUNT, help="[default: 12]")
-@click.option("--batch-size", type=options.COUNT, help="For each process.  [default: 2]")
-@click.option("--learning-rate", type=options.POSITIVE, help="AdamW's peak.  [default: 0.0003]")
+@click.option("--epochs", type=options.COUNT, default=Recipe.epochs, show_default=True)
+@click.option(
+    "--batch-size",
+    type=options.COUNT,
+    default=Recipe.batch_size,
+    show_default=True,
+    help="For each process.",
+)
+@click.option(
+    "--learning-rate",
+    type=options.POSITIVE,
+    default=Recipe.learning_rate,
+    show_default=True,
+    help="AdamW's peak.",
+)
 @click.option("--flip/--no-flip", default=True, help="Mirror half of the images.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
 @click.option("--resume", is_flag=True, help="Carry on from where this command stopped.")
@@ -52,15 +66,13 @@ def command(
     check_output(output, [init or dataset])
     for module in ("torchvision", "matplotlib"):
         require(module, "train")
-    from frcnn.models.settings import stock_settings
-    from frcnn.training import Recipe, start_model, train
-    from frcnn.training.start import choose_splits
+    from frcnn.training.loop import train
+    from frcnn.training.start import choose_splits, start_model
 
     leads = os.environ.get("RANK", "0") == "0"
     if not leads:
         logging.getLogger("frcnn").setLevel(logging.ERROR)
-    given = {k: settings.pop(k) for k in ("epochs", "batch_size", "learning_rate", "flip", "seed")}
-    recipe = Recipe(**{name: value for name, value in given.items() if value is not None})
+    recipe = Recipe(**{name: settings.pop(name) for name in vars(Recipe())})
     training, validation = choose_splits(dataset, split, val, images, recipe.seed)
     names = options.class_names(settings["classes"])
     extra = [
@@ -69,10 +81,10 @@ def command(
     training = training.for_classes(names or [*training.class_names, *extra])
     model = start_model(
         training.class_names,
-        backbone=backbone or "resnet18",
+        backbone=backbone or DEFAULT_BACKBONE,
         backbone_weights=backbone_weights,
-        settings=stock_settings(settings["arch"]) | options.settings_from(settings),
-        init=init and options.open_source(init, settings | {"classes": None}).model,
+        overrides=options.overrides_from(settings),
+        init=options.open_source(init, settings | {"classes": None}).model if init else None,
         seed=recipe.seed,
     )
     if leads:

@@ -8,6 +8,7 @@ import click
 
 from frcnn.cli import options
 from frcnn.core.files import check_output
+from frcnn.core.settings import as_options, option_name
 
 if TYPE_CHECKING:
     from frcnn.shrinking.tune import Tuning
@@ -46,13 +47,10 @@ def command(
     check_plot(plot := plot or output.with_suffix(".png"))
     data = load_dataset(dataset, split, images)
     loaded = options.open_source(source, source_options)
-    from frcnn.models.settings import Settings
     from frcnn.shrinking.tune import tune
 
     target = target or ("gpu" if gpu_names() else "cpu")
-    result = tune(
-        loaded.model, data, output, loaded.class_names, max_ap_drop=max_ap_drop, target=target
-    )
+    result = tune(loaded, data, output, max_ap_drop=max_ap_drop, target=target)
     before, after = result.baseline, result.choice
     click.echo(
         f"Wrote {output}: {after.ms:.1f} ms against {before.ms:.1f} ({before.ms / after.ms:.1f}x). "
@@ -67,15 +65,13 @@ def command(
         )
 
     words = ["frcnn", "export", source, "-o", str(output), "--target", target]
-    for name in ("arch", "classes", "weights_key"):
+    for name in ("classes", "weights_key"):
         if source_options[name]:
-            words += [f"--{name.replace('_', '-')}", source_options[name]]
+            words += [option_name(name), source_options[name]]
     if result.calibration:
         words += ["--calibration", str(result.calibration)]
-    given, chosen = options.settings_from(source_options), after.variant.settings
-    dropped = (given.drop_levels or 0) + (chosen.drop_levels or 0)
-    settings = given | chosen | Settings(drop_levels=dropped or None)
-    click.echo(f"{shlex.join(words)} --precision {after.variant.precision} {settings.as_options()}")
+    overrides = options.overrides_from(source_options) | after.variant.overrides
+    click.echo(f"{shlex.join(words)} --precision {after.variant.precision} {as_options(overrides)}")
     _plot(plot, result, max_ap_drop)
 
 

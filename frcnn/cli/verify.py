@@ -52,10 +52,7 @@ def command(
             )
             precisions.add(other.spec.precision)
         else:
-            loaded = options.open_source(source, source_options)
-            from frcnn.sources.reference import Reference
-
-            reference = Reference(loaded.model, loaded.class_names)
+            reference = options.open_source(source, source_options).reference
         lowest = max(precisions, key=list(RULES).index)
         agreement = measure_agreement(
             reference, candidate, options.progress(files), lowest, keep=worst

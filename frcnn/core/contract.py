@@ -1,20 +1,17 @@
-"""The exported graph's inputs and outputs. docs/graph.md explains each."""
+"""Which inputs and outputs a graph has, given its spec. docs/graph.md explains each."""
 
 import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from frcnn.core.boxes import Floats
 from frcnn.core.spec import ModelSpec, Size
 
 Arrays = dict[str, NDArray[Any]]
 
-INPUTS = ("images", "sizes", "suppressed")
-RESULTS = ("boxes", "scores", "labels", "count", "status")
-DETAILS = ("rpn_boxes", "rpn_scores", "candidate_boxes", "candidate_scores")
-"""What each NMS was given. The host reads these only to finish an NMS that hit a bound."""
-OUTPUTS = RESULTS + DETAILS
 INVALID = -1.0
 """The score of a row that holds no box."""
 OVERFLOWED = 2.0
@@ -34,22 +31,62 @@ class TensorType(NamedTuple):
     dtype: type[np.float32] | type[np.int32]
 
 
-def tensor_types(spec: ModelSpec, batch: int, padded: Size) -> dict[str, TensorType]:
-    """The shape and type of every input and output."""
-    rpn = (batch, spec.levels, spec.level_top_n)
-    candidates = (batch, spec.proposals.top_n, len(spec.class_names))
+def input_types(
+    spec: ModelSpec, batch: int = 1, padded: Size | None = None
+) -> dict[str, TensorType]:
+    height, width = padded or spec.typical_input_size()
+    return {
+        "images": TensorType((batch, spec.transform.channels, height, width), np.float32),
+        "sizes": TensorType((batch, 2), np.int32),
+        "suppressed": TensorType((batch, spec.levels, spec.level_top_n), np.int32),
+    }
+
+
+def result_types(spec: ModelSpec, batch: int = 1) -> dict[str, TensorType]:
+    """The outputs that the host always reads."""
     found = (batch, spec.detections.top_n)
     return {
-        "images": TensorType((batch, spec.transform.channels, *padded), np.float32),
-        "sizes": TensorType((batch, 2), np.int32),
-        "suppressed": TensorType(rpn, np.int32),
         "boxes": TensorType((*found, 4), np.float32),
         "scores": TensorType(found, np.float32),
         "labels": TensorType(found, np.int32),
         "count": TensorType((batch, 1), np.int32),
         "status": TensorType((batch, 1), np.int32),
+    }
+
+
+def detail_types(spec: ModelSpec, batch: int = 1) -> dict[str, TensorType]:
+    """What each NMS was given. The host reads these only to finish an NMS that hit a bound."""
+    rpn = (batch, spec.levels, spec.level_top_n)
+    candidates = (batch, spec.proposals.top_n, len(spec.class_names))
+    return {
         "rpn_boxes": TensorType((*rpn, 4), np.float32),
         "rpn_scores": TensorType(rpn, np.float32),
         "candidate_boxes": TensorType((*candidates, 4), np.float32),
         "candidate_scores": TensorType(candidates, np.float32),
+    }
+
+
+def output_types(spec: ModelSpec, batch: int = 1) -> dict[str, TensorType]:
+    return result_types(spec, batch) | detail_types(spec, batch)
+
+
+def tensor_types(
+    spec: ModelSpec, batch: int = 1, padded: Size | None = None
+) -> dict[str, TensorType]:
+    return input_types(spec, batch, padded) | output_types(spec, batch)
+
+
+def graph_inputs(
+    spec: ModelSpec,
+    batch: Sequence[tuple[Floats, Size]],
+    suppressed: NDArray[np.int32] | None = None,
+) -> Arrays:
+    """The inputs, in order, from pre-processed images and their sizes before padding."""
+    images, sizes = zip(*batch, strict=True)
+    if suppressed is None:
+        suppressed = np.zeros((len(batch), spec.levels, spec.level_top_n), np.int32)
+    return {
+        "images": np.stack(images) if len(images) > 1 else images[0][None],
+        "sizes": np.array(sizes, np.int32),
+        "suppressed": suppressed,
     }

@@ -1,54 +1,44 @@
-"""Turns stored JSON back into frozen dataclasses, checking every field's type."""
+"""Stores frozen dataclasses as JSON with a format number, and reads them back.
+
+A format can grow: a field that has a default may be missing, so older files still open. Raise the
+number only when an older frcnn would misread a newer file.
+"""
 
 import dataclasses
 import json
-import math
-import types
-import typing
-from typing import Any, Literal, TypeVar
+from typing import NoReturn, TypeVar
 
 from frcnn.core.errors import FrcnnError, first_line
 
+FORMAT = 1
 Record = TypeVar("Record")
 
 
-def dump_record(record: Any, version: int) -> str:
-    return json.dumps({"format": version, **dataclasses.asdict(record)})
+@dataclasses.dataclass(frozen=True)
+class _Header:
+    format: int
 
 
-def load_record(kind: type[Record], text: str, version: int, what: str) -> Record:
-    """Parse what `dump_record` wrote. `what` names the text in errors."""
+def dump_record(record: object) -> str:
+    assert dataclasses.is_dataclass(record)
+    return json.dumps({"format": FORMAT, **dataclasses.asdict(record)})  # type: ignore[arg-type]
+
+
+def load_record(kind: type[Record], text: str, what: str) -> Record:
+    """Parse what `dump_record` wrote, and check every type. `what` names the text in errors."""
+    import msgspec
+
     try:
-        fields = json.loads(text)
-        found = _convert(
-            int, fields.pop("format", None) if type(fields) is dict else None, "format"
-        )
-        if found <= version:
-            return typing.cast(Record, _convert(kind, fields, kind.__name__))
+        fields = json.loads(text, parse_constant=_refuse_constant)
+        found = msgspec.convert(fields, _Header).format
+        if found <= FORMAT:
+            return msgspec.convert(fields, kind)
     except (ValueError, OverflowError, RecursionError, FrcnnError) as error:
         raise FrcnnError(f"{what} is damaged: {first_line(error)}.") from error
     raise FrcnnError(
-        f"{what} has format {found}, and this frcnn reads up to {version}: upgrade frcnn."
+        f"{what} has format {found}, and this frcnn reads up to {FORMAT}: upgrade frcnn."
     )
 
 
-def _convert(kind: Any, value: Any, name: str) -> Any:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):  # Only ever `X | None`.
-        return None if value is None else _convert(arguments[0], value, name)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and type(value) is dict:
-        hints = typing.get_type_hints(kind)
-        return kind(**{key: _convert(hint, value.get(key), key) for key, hint in hints.items()})
-    if origin is tuple and type(value) is list:
-        kinds = arguments[:1] * len(value) if arguments[-1] is ... else arguments
-        if len(kinds) == len(value):
-            return tuple(_convert(k, item, name) for k, item in zip(kinds, value, strict=True))
-    elif origin is Literal:
-        if value in arguments:
-            return value
-    elif kind is float:
-        if type(value) in (int, float) and math.isfinite(value):
-            return float(value)
-    elif type(value) is kind:
-        return value
-    raise ValueError(f"'{name}' cannot be {value!r:.40}")
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"it holds {name}")

@@ -12,7 +12,6 @@ Size = tuple[int, int]
 Precision = Literal["fp32", "fp16", "int8"]
 Target = Literal["gpu", "cpu"]
 
-FORMAT = 1
 METADATA_KEY = "frcnn.spec"
 MAX_SIDE = 8192
 """The longest side of a network's input."""
@@ -172,8 +171,8 @@ class ModelSpec:
         return self.transform.input_size(self.image_size or self.transform.photo_size())
 
     def to_json(self) -> str:
-        return dump_record(self, FORMAT)
+        return dump_record(self)
 
     @classmethod
     def from_json(cls, text: str, source: object) -> "ModelSpec":
-        return load_record(cls, text, FORMAT, f"The model spec in {source}")
+        return load_record(cls, text, f"The model spec in {source}")

@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from frcnn.core.contract import INPUTS, tensor_types
+from frcnn.core.contract import input_types
 from frcnn.core.errors import FrcnnError, install_hint
 from frcnn.core.files import CacheEntry, StrPath, atomic_path, check_output
 from frcnn.core.spec import ModelSpec, Size, size_text
@@ -105,11 +105,11 @@ def profile_shapes(spec: ModelSpec, max_batch: int) -> list[dict[str, list[tuple
     for usual, members in groups:
         heights, widths = zip(*members, strict=True)
         corners = (
-            tensor_types(spec, 1, (min(heights), min(widths))),
-            tensor_types(spec, max_batch, usual),
-            tensor_types(spec, max_batch, (max(heights), max(widths))),
+            input_types(spec, 1, (min(heights), min(widths))),
+            input_types(spec, max_batch, usual),
+            input_types(spec, max_batch, (max(heights), max(widths))),
         )
-        profiles.append({name: [corner[name].shape for corner in corners] for name in INPUTS})
+        profiles.append({name: [corner[name].shape for corner in corners] for name in corners[0]})
     return profiles
 
 
@@ -233,7 +233,8 @@ def _monitor(trt: Any, bar: Any, stop: threading.Event) -> Any:
 
 
 def _check(trt: Any, engine: EngineFile, index: int, model: OnnxFile, source: StrPath) -> None:
-    expected = probe.Probe.from_json(model.metadata.get(probe.METADATA_KEY, ""), source)
+    stored = model.metadata.get(probe.PROBE_KEY)
+    expected = probe.Probe.from_json(stored, source) if stored else probe.Probe("", ())
     with closing(
         GpuBackend(engine.spec, index, 1, lambda *on: open_network(trt, engine, *on))
     ) as backend:

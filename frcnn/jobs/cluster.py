@@ -6,7 +6,6 @@ import logging
 import os
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -29,12 +28,14 @@ def private_ray() -> Iterator[Any]:
     """Ray, such that nodes started here listen on loopback and contact nobody."""
     os.environ.update(LOOPBACK)
     ray = require("ray", "ray")
-    # Even with the dashboard and reports off, this server queries cloud metadata addresses.
-    with (
-        mock.patch("ray._private.node.Node.start_api_server"),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-    ):
+    # Even with the dashboard and reports off, this server queries cloud metadata addresses. No
+    # public setting stops it, which is why pyproject.toml bounds Ray's version.
+    node = require("ray._private.node", "ray").Node
+    start_api_server, node.start_api_server = node.start_api_server, lambda *args, **more: None
+    try:
         yield ray
+    finally:
+        node.start_api_server = start_api_server
 
 
 class _Worker:
@@ -91,7 +92,7 @@ def run_on_ray(
             where = "auto" if device == "auto" else "cuda"  # A worker sees only its own GPU.
         else:
             where = device if device.startswith("cpu") else "cpu"
-        # Items, where `range` would need a free core for its own tasks.
+        # Not `ray.data.range`: it runs tasks of its own, and the workers leave them no core.
         lines = ray.data.from_items(
             [{"id": i} for i in range(blocks)], override_num_blocks=blocks
         ).map_batches(

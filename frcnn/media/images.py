@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,7 +96,7 @@ def _from_array(pixels: NDArray[Any] | DeviceArray, channels: int, *, bgr: bool)
     raise FrcnnError(f"The model takes {channels} channels, and the image has {count}.")
 
 
-def _decode(source: Any, channels: int) -> NDArray[Any]:
+def _decode(source: ImageLike, channels: int) -> NDArray[Any]:
     with _opened(source) as image:
         image.load()
         if _orientation(image) != 1:
@@ -119,7 +120,7 @@ def _orientation(image: Image.Image) -> Any:
 
 
 @contextlib.contextmanager
-def _opened(source: Any) -> Any:
+def _opened(source: ImageLike) -> Iterator[Image.Image]:
     is_path = isinstance(source, str | os.PathLike)
     name = source if is_path else "the image"
     _register_heif()

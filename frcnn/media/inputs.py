@@ -1,17 +1,21 @@
 """Expands the files and folders that a user names into a list of files."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from frcnn.core.errors import FrcnnError, first_line
-from frcnn.core.files import StrPath
+from frcnn.core.files import StrPath, read_text
+from frcnn.media.images import ImageLike
 
 IMAGE_SUFFIXES = frozenset(
     ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .mpo .pgm .png .pnm .ppm .tif .tiff "
     ".webp".split()
 )
 _JUNK_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+Images = StrPath | Iterable[ImageLike]
+Item = TypeVar("Item")
 
 
 def find_images(
@@ -56,3 +60,25 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
             yield Path(entry)
         elif Path(entry).resolve() not in seen:
             yield from _walk(Path(entry), seen)
+
+
+def spread(items: Sequence[Item], most: int) -> list[Item]:
+    """Up to `most` of `items`, evenly spaced."""
+    count = min(most, len(items))
+    return [items[i * len(items) // count] for i in range(count)]
+
+
+def gather_images(given: Images | None) -> list[ImageLike]:
+    """Files, folders and text files of paths become paths. Other images stay as they are."""
+    if isinstance(given, str | os.PathLike):
+        given = [given]
+    images: list[ImageLike] = []
+    for item in () if given is None else given:
+        if not isinstance(item, str | os.PathLike):
+            images.append(item)
+        elif Path(item).suffix.lower() == ".txt":
+            lines = filter(None, map(str.strip, read_text(item).splitlines()))
+            images += find_images([Path(item).parent / line for line in lines])
+        else:
+            images += find_images(item)
+    return images

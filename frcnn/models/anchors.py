@@ -16,6 +16,14 @@ def measure(maps: Sequence[Tensor]) -> Tensor:
     return torch.cat(sides).int().view(-1, 2)
 
 
+def cell_anchors(sizes: Sequence[float], ratios: Sequence[float]) -> Tensor:
+    """The (A, 4) anchors of a cell, ratio by ratio. A ratio is height over width."""
+    sides, tallness = (torch.tensor(values, dtype=torch.float32) for values in (sizes, ratios))
+    heights = tallness.sqrt()[:, None] * sides
+    widths = 1 / tallness.sqrt()[:, None] * sides
+    return (torch.stack([-widths, -heights, widths, heights], -1).view(-1, 4) / 2).round()
+
+
 class Anchors(nn.Module):
     """The anchors of L maps. `cell_anchors` (L, A, 4) are centred on a cell's top-left corner."""
 
@@ -31,11 +39,11 @@ class Anchors(nn.Module):
         `grids` (L, 2) holds the maps' sizes, and `padded` (1, 2) the input's.
         """
         levels, per_cell, _ = self.cell_anchors.shape
-        stride_y, stride_x = _quotient(padded, grids).split(1, -1)
+        stride_y, stride_x = quotient(padded, grids).split(1, -1)
         width = grids[:, 1:]
         index = index.int()
-        cell = _quotient(index, per_cell)
-        row = _quotient(cell, width)
+        cell = quotient(index, index.new_full((), per_cell))
+        row = quotient(cell, width)
         x, y = (cell - row * width) * stride_x, row * stride_y
         first = torch.arange(0, levels * per_cell, per_cell, device=index.device).int()
         shape = index - cell * per_cell + first[:, None]
@@ -49,6 +57,10 @@ class Anchors(nn.Module):
         return self.forward(index, grids, padded)[index < counts[:, None]]
 
 
-def _quotient(a: Tensor, b: Tensor | int) -> Tensor:
-    # Nothing here is negative, and truncation is a single ONNX operator where flooring is eight.
+@torch.library.custom_op("frcnn::quotient", mutates_args=())
+def quotient(a: Tensor, b: Tensor) -> Tensor:
+    """Whole-number division. This exports as one Div, where PyTorch's own goes through floats."""
     return torch.div(a, b, rounding_mode="trunc")
+
+
+quotient.register_fake(lambda a, b: a * b)

@@ -1,5 +1,6 @@
-"""The whole network, from padded images to detections. No shape in it depends on the data."""
+"""The whole network, from padded images to detections."""
 
+import copy
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from frcnn.core.contract import INVALID, Status
 from frcnn.core.spec import ModelSpec
 from frcnn.models.anchors import measure
+from frcnn.models.design import Design, Layers
 from frcnn.models.roi_heads import RoIHeads
 from frcnn.models.rpn import RegionProposalNetwork
 
@@ -31,22 +33,45 @@ class Outputs(NamedTuple):
     box_deltas: Tensor
 
 
+def named_maps(backbone: nn.Module, images: Tensor) -> dict[str, Tensor]:
+    maps = backbone(images)
+    return {"0": maps} if isinstance(maps, Tensor) else dict(maps)
+
+
 class FasterRCNN(nn.Module):
-    """Its parameters have torchvision's names, so the two exchange state dicts."""
+    """`build_model` makes one. Its parameters have torchvision's names.
+
+    No function changes a model that it is given, except to train it, so models may share layers.
+    """
 
     def __init__(
-        self, backbone: nn.Module, rpn: RegionProposalNetwork, roi_heads: RoIHeads, spec: ModelSpec
+        self,
+        backbone: nn.Module,
+        rpn: RegionProposalNetwork,
+        roi_heads: RoIHeads,
+        design: Design,
+        spec: ModelSpec,
     ) -> None:
         super().__init__()
         self.backbone = backbone
         self.rpn = rpn
         self.roi_heads = roi_heads
+        self.design = design
         self.spec = spec
+
+    @property
+    def layers(self) -> Layers:
+        heads = self.roi_heads
+        return Layers(self.backbone, self.rpn.head, heads.box_head, heads.box_predictor)
+
+    def copy_sharing_layers(self) -> "FasterRCNN":
+        """A copy in which all between the learned layers may be changed."""
+        return copy.deepcopy(self, {id(layer): layer for layer in self.layers})
 
     def features(self, images: Tensor) -> list[Tensor]:
         half = self.spec.precision == "fp16"
-        maps = self.backbone(images.half() if half else images)
-        return [maps] if isinstance(maps, Tensor) else list(maps.values())
+        maps = named_maps(self.backbone, images.half() if half else images)
+        return list(maps.values())[self.design.settings.drop_levels :]
 
     def forward(self, images: Tensor, sizes: Tensor, suppressed: Tensor) -> Outputs:
         """Detect in (N, channels, H, W) `images`, whose `sizes` (N, 2) leave out the padding.

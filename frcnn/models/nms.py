@@ -18,11 +18,11 @@ from frcnn.models.ranking import Ranking
 class FixedRoundsNms(nn.Module):
     """A set number of rounds. `dtype` holds only zeros, ones and counts, so it may be half."""
 
-    def __init__(self, threshold: float, rounds: int) -> None:
+    def __init__(self, threshold: float, rounds: int, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.threshold = threshold
         self.rounds = rounds
-        self.dtype = torch.float32
+        self.dtype = dtype
         self.barrier = FusionBarrier()
 
     def forward(

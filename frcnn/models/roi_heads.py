@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from frcnn.core.contract import INVALID, OVERFLOWED
-from frcnn.core.spec import Selection
+from frcnn.core.spec import ModelSpec
+from frcnn.models.anchors import quotient
 from frcnn.models.boxes import BoxCoder, clip_boxes, has_sides, take_boxes
-from frcnn.models.nms import FixedRoundsNms, best_kept
-from frcnn.models.ranking import ParallelRanking, Ranking
+from frcnn.models.nms import GreedyNms, best_kept
+from frcnn.models.ranking import Ranking
 from frcnn.models.roi_align import RoIAlign
 from frcnn.models.rpn import Proposals
 
-NMS_ROUNDS = 16
 NMS_CANDIDATES = 1024
 """How many of the best (proposal, class) pairs the final NMS looks at."""
 MIN_SIDE = 1e-2
@@ -45,16 +45,16 @@ class RoIHeads(nn.Module):
         box_head: nn.Module,
         box_predictor: nn.Module,
         coder: BoxCoder,
-        selection: Selection,
+        spec: ModelSpec,
     ) -> None:
         super().__init__()
         self.pool = pool
         self.box_head = box_head
         self.box_predictor = box_predictor
         self.coder = coder
-        self.selection = selection
-        self.nms: nn.Module = FixedRoundsNms(selection.nms_threshold, NMS_ROUNDS)
-        self.rank: Ranking = ParallelRanking()
+        self.selection = spec.detections
+        self.nms: nn.Module = GreedyNms(self.selection.nms_threshold, len(spec.class_names))
+        self.rank = Ranking()
         self.channels_last = False
         """Whether `box_head` takes (RoIs, height, width, F), as the pool gives them."""
 
@@ -96,7 +96,7 @@ class RoIHeads(nn.Module):
         scores, index = self.rank(scores, looked_at)
         may_miss_some = scores[:, -1:] > (OVERFLOWED if sees_all else INVALID)
         boxes = take_boxes(boxes, index)
-        labels = (index - torch.div(index, classes, rounding_mode="trunc") * classes + 1).int()
+        labels = (index - quotient(index, index.new_full((), classes)) * classes + 1).int()
 
         keep, changed = self.nms(boxes, scores > INVALID, labels)
         scores, index, unsettled = best_kept(self.rank, scores, keep, changed, wanted)

@@ -10,10 +10,9 @@ from frcnn.core.contract import INVALID, OVERFLOWED
 from frcnn.core.spec import Selection
 from frcnn.models.anchors import Anchors
 from frcnn.models.boxes import BoxCoder, clip_boxes, has_sides, take_boxes
-from frcnn.models.nms import FixedRoundsNms, best_kept
-from frcnn.models.ranking import PADDING, ParallelRanking, Ranking
+from frcnn.models.nms import GreedyNms, best_kept
+from frcnn.models.ranking import PADDING, Ranking
 
-NMS_ROUNDS = 24
 _OVERFLOWED_LOGIT = 1e29
 
 
@@ -44,8 +43,8 @@ class RegionProposalNetwork(nn.Module):
         self.coder = coder
         self.selection = selection
         self.min_side = min_side
-        self.nms: nn.Module = FixedRoundsNms(selection.nms_threshold, NMS_ROUNDS)
-        self.rank: Ranking = ParallelRanking()
+        self.nms: nn.Module = GreedyNms(selection.nms_threshold)
+        self.rank = Ranking()
 
     def forward(self, features: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Each map's objectness logits (N, HWA) and deltas (N, HWA, 4), in float32."""

@@ -3,16 +3,16 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import onnx
 from google.protobuf.message import DecodeError
 
-from frcnn.core.contract import INPUTS, OUTPUTS
+from frcnn.core.contract import tensor_types
 from frcnn.core.errors import FrcnnError
 from frcnn.core.files import StrPath, read_bytes, read_text
 from frcnn.core.records import dump_record, load_record
-from frcnn.core.spec import FORMAT, MAX_BATCH, METADATA_KEY, ModelSpec
+from frcnn.core.spec import MAX_BATCH, METADATA_KEY, ModelSpec
 
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 REBUILD = "rebuild it on this machine with: frcnn build MODEL.onnx -o {}"
@@ -41,7 +41,7 @@ class EngineInfo:
         check_batch(self.max_batch)
 
     def to_json(self) -> str:
-        return dump_record(self, FORMAT)
+        return dump_record(self)
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,6 @@ def read_model(path: StrPath) -> OnnxFile | EngineFile:
 
 
 def read_onnx(path: StrPath) -> OnnxFile:
-
     if not _starts_like_onnx(read_bytes(path, 1)):
         raise FrcnnError(
             f"{path} is not an ONNX file. An engine's name must end in .engine, and a checkpoint "
@@ -86,7 +85,7 @@ def read_onnx(path: StrPath) -> OnnxFile:
         )
     data = read_bytes(path)
     try:
-        model: Any = onnx.load_from_string(data)
+        model = onnx.load_from_string(data)
     except DecodeError as error:
         raise FrcnnError(f"{path} is cut short or damaged: copy or export it again.") from error
     metadata = {entry.key: entry.value for entry in model.metadata_props}
@@ -97,7 +96,7 @@ def read_onnx(path: StrPath) -> OnnxFile:
         )
     spec = ModelSpec.from_json(metadata[METADATA_KEY], path)
     names = {value.name for value in (*model.graph.input, *model.graph.output)}
-    if missing := sorted({*INPUTS, *OUTPUTS} - names):
+    if missing := sorted(tensor_types(spec).keys() - names):
         raise FrcnnError(f"{path} was altered, and lacks {', '.join(missing)}: export it again.")
     opset = max((entry.version for entry in model.opset_import), default=0)
     return OnnxFile(data, spec, metadata, opset)
@@ -114,7 +113,7 @@ def read_engine(path: StrPath) -> EngineFile:
         raise FrcnnError(
             f"{path} has no model spec beside it: copy {beside.name} along with it, or {rebuild}"
         )
-    info = load_record(EngineInfo, read_text(beside), FORMAT, str(beside))
+    info = load_record(EngineInfo, read_text(beside), str(beside))
     plan = read_bytes(path)
     if hashlib.sha256(plan).hexdigest() != info.sha256:
         raise FrcnnError(

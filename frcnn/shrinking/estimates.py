@@ -4,59 +4,56 @@ One graph serves every input size, and one run of it every number of proposals, 
 proposals are the first n.
 """
 
-import copy
-import dataclasses
 import functools
 import importlib.util
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import onnx
 
 from frcnn.core.boxes import rescale
-from frcnn.core.contract import OUTPUTS
 from frcnn.core.detections import Detections
-from frcnn.core.spec import ModelSpec, Precision, Target
-from frcnn.datasets import Dataset
+from frcnn.core.settings import Overrides, as_options
+from frcnn.core.spec import Precision, Target
+from frcnn.datasets.dataset import Dataset
+from frcnn.evaluation.accuracy import average_precision
 from frcnn.evaluation.latency import time_calls, warm_up
-from frcnn.export.checks.probe import METADATA_KEY as PROBE_KEY
-from frcnn.export.checks.probe import Probe
 from frcnn.export.engine import build_engine
-from frcnn.export.onnx_file import float_graph, needs_halves, rewrite_for_cpu
-from frcnn.export.passes import int8
-from frcnn.export.passes.calibration import calibrate
-from frcnn.export.passes.clean_up import set_spec
+from frcnn.export.graph import Graph
+from frcnn.export.stages import ESTIMATE, Export, run_stages, to_onnx
 from frcnn.media.images import load_frame
-from frcnn.models.settings import Settings, apply_settings
+from frcnn.media.inputs import spread
 from frcnn.runtime.backends.cuda.backend import GpuBackend
 from frcnn.runtime.backends.cuda.tensorrt import LIBRARIES
 from frcnn.runtime.detector import Detector
 from frcnn.runtime.finish_nms import run_until_settled, select_detections
-from frcnn.runtime.graphs.editing import keep_outputs
 
 _TIMED_IMAGES = 4
 
 
 @dataclass(frozen=True)
 class Variant:
-    """`settings` hold only what differs from the source model."""
+    """`overrides` hold only what differs from the source model."""
 
     precision: Precision
-    settings: Settings
+    overrides: Overrides
 
     def options(self) -> str:
-        return f"--precision {self.precision} {self.settings.as_options()}".strip()
+        return f"--precision {self.precision} {as_options(self.overrides)}".strip()
 
 
-def with_settings(model: Any, settings: Settings) -> Any:
-    changed = copy.deepcopy(model)
-    apply_settings(changed, settings)
-    return changed
+@dataclass(frozen=True)
+class Trial:
+    """A variant's result on some images. In the search, `ms` is an estimate."""
+
+    variant: Variant
+    ms: float
+    ap: float
+    found: list[Detections]
 
 
 @contextmanager
@@ -71,47 +68,57 @@ def deployed(path: Path, target: Target) -> Iterator[Detector]:
 
 
 def latency(detector: Detector, data: Dataset) -> float:
-    paths = int8.spread([sample.path for sample in data.samples], _TIMED_IMAGES)
+    paths = spread([sample.path for sample in data.samples], _TIMED_IMAGES)
     images = [load_frame(path, detector.spec.transform.channels).pixels for path in paths]
     warm_up(detector.predict, images)
     return statistics.median(time_calls(detector.predict, images, 0.5))
 
 
-class Trials:
-    """Runs variants of `model` on `data`, with the graphs that it has made so far."""
+class Estimator:
+    """Runs variants of `export`'s model on `data`, with the traces that it has made so far."""
 
-    def __init__(self, model: Any, data: Dataset, target: Target, calibration: list[Path]) -> None:
-        self._model, self._data, self._target, self._calibration = model, data, target, calibration
-        self._traces: dict[Any, tuple[onnx.ModelProto, ModelSpec]] = {}
+    def __init__(self, export: Export, data: Dataset) -> None:
+        self._export, self._data = export, data
+        self._traces: dict[tuple[str, Precision], Graph] = {}
+        self._ms_a_proposal: dict[Precision, float] = {}
 
-    def graph(self, variant: Variant) -> tuple[onnx.ModelProto, ModelSpec]:
+    def graph(self, variant: Variant) -> Graph:
         """Unchecked, which is enough for an estimate. int8 shares a trace with its floats."""
-        half = needs_halves(variant.precision, self._target)
-        if (key := (variant.settings, half)) not in self._traces:
-            model = with_settings(self._model, variant.settings)
-            self._traces[key] = float_graph(
-                model, self._data.class_names, half, self._target, None
-            )[:2]
-        graph, spec = copy.deepcopy(self._traces[key])
-        if variant.precision == "int8":
-            calibration = calibrate(graph, int8.graph_inputs(spec, self._calibration))
-            graph = int8.quantized(graph, calibration, self._target)
-        elif self._target == "cpu":
-            rewrite_for_cpu(graph, spec)
-        keep_outputs(graph, OUTPUTS)
-        graph.metadata_props.add(key=PROBE_KEY, value=Probe("", ()).to_json())
-        return graph, dataclasses.replace(spec, precision=variant.precision)
+        export = replace(self._export, precision=variant.precision)
+        key = (as_options(variant.overrides), export.floats)
+        if key not in self._traces:
+            changed = export.source.with_settings(variant.overrides)
+            self._traces[key] = to_onnx(replace(export, source=changed))
+        return run_stages(ESTIMATE, self._traces[key], export)
 
-    @contextmanager
-    def open(self, graph: onnx.ModelProto, spec: ModelSpec, sizes: Settings) -> Iterator[Detector]:
-        transform = dataclasses.replace(spec.transform, **sizes.given())
-        set_spec(graph, dataclasses.replace(spec, transform=transform))
-        with tempfile.TemporaryDirectory() as folder:
-            onnx.save(graph, path := Path(folder, "trial.onnx"))
-            with deployed(path, self._target) as detector:
-                yield detector
+    def trials(
+        self, graph: Graph, variant: Variant, sizes: Overrides, counts: Sequence[int]
+    ) -> list[Trial]:
+        """`variant`, whose graph this is, at other `sizes`, with each of `counts` proposals.
 
-    def detect(self, detector: Detector, counts: Sequence[int]) -> dict[int, list[Detections]]:
+        The first count is the graph's own.
+        """
+        transform = replace(graph.spec.transform, **sizes)
+        with _opened(graph.with_spec(replace(graph.spec, transform=transform))) as detector:
+            ms, results = latency(detector, self._data), self._detect(detector, counts)
+        most, each = counts[0], self._cost_of_a_proposal(variant.precision, ms, counts)
+        trials = []
+        for count, found in results.items():
+            overrides = variant.overrides | sizes | ({"proposals": count} if count < most else {})
+            estimate = max(ms - each * (most - count), ms * count / most)
+            ap = average_precision(self._data.samples, found)
+            trials.append(Trial(Variant(variant.precision, overrides), estimate, ap, found))
+        return trials
+
+    def _cost_of_a_proposal(self, precision: Precision, ms: float, counts: Sequence[int]) -> float:
+        """It is the same at any input size, so it is measured once, against the first `ms`."""
+        if precision not in self._ms_a_proposal and len(counts) > 1:
+            with _opened(self.graph(Variant(precision, {"proposals": counts[-1]}))) as detector:
+                saved = max(ms - latency(detector, self._data), 0)
+            self._ms_a_proposal[precision] = saved / (counts[0] - counts[-1])
+        return self._ms_a_proposal.get(precision, 0.0)
+
+    def _detect(self, detector: Detector, counts: Sequence[int]) -> dict[int, list[Detections]]:
         """Each image's detections from each of `counts` proposals."""
         backend, spec = detector.backend, detector.spec
         if isinstance(backend, GpuBackend):
@@ -126,3 +133,11 @@ class Trials:
                 boxes = rescale(boxes, spec.transform.resized(sample.size), sample.size)
                 found.append(Detections(boxes, scores, labels, sample.size, spec.class_names))
         return results
+
+
+@contextmanager
+def _opened(graph: Graph) -> Iterator[Detector]:
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(graph.proto, path := Path(folder, "trial.onnx"))
+        with deployed(path, graph.spec.target) as detector:
+            yield detector

@@ -1,28 +1,28 @@
 """Finds the fastest variant of a model that stays within a loss of AP."""
 
+import itertools
 import logging
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from frcnn.core.detections import Detections
 from frcnn.core.errors import FrcnnError
 from frcnn.core.files import StrPath, atomic_path, check_output, write_bytes
+from frcnn.core.settings import Overrides
 from frcnn.core.spec import ModelSpec, Precision, Target
 from frcnn.datasets import Dataset
 from frcnn.evaluation.accuracy import average_precision
 from frcnn.export.onnx_file import export_onnx
-from frcnn.export.passes import int8
-from frcnn.models.settings import Settings
+from frcnn.export.stages import Export
+from frcnn.media.inputs import spread
 from frcnn.runtime.backends.cuda.driver import gpu_count
 from frcnn.runtime.model_files import is_engine
-from frcnn.shrinking.estimates import Trials, Variant, deployed, latency, with_settings
-from frcnn.sources.from_torchvision import from_torchvision
+from frcnn.shrinking.estimates import Estimator, Trial, Variant, deployed, latency
+from frcnn.sources.source import Source
 
 MIN_IMAGES, MOST_IMAGES = 8, 1000
 _SCALES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4)
@@ -34,16 +34,6 @@ _PRECISIONS: dict[Target, tuple[Precision, ...]] = {
 _FINALISTS = 4
 _RESAMPLES = 24
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A variant's result on some images. In the search, `ms` is an estimate."""
-
-    variant: Variant
-    ms: float
-    ap: float
-    found: list[Detections]
 
 
 @dataclass(frozen=True)
@@ -61,10 +51,9 @@ class Tuning:
 
 
 def tune(
-    model: Any,
+    source: Source,
     dataset: Dataset,
     path: StrPath,
-    class_names: Sequence[str] | None = None,
     *,
     max_ap_drop: float = 1.0,
     target: Target = "cpu",
@@ -77,126 +66,106 @@ def tune(
         raise FrcnnError(f"{len(dataset)} images are too few to tell: tuning needs {MIN_IMAGES}.")
     if target == "gpu":
         gpu_count()
-    spec = from_torchvision(model, class_names).spec
-    dataset = dataset.for_classes(spec.class_names).split(MOST_IMAGES)[0]
+    dataset = dataset.for_classes(source.model.spec.class_names).split(MOST_IMAGES)[0]
     held_out, search = dataset.split(len(dataset) // 2)
-    calibration = int8.spread([sample.path.absolute() for sample in search.samples], 64)
-    trials = list(
-        _search(Trials(model, search, target, calibration), search, spec, target, max_ap_drop)
-    )
+    calibration = spread([sample.path.absolute() for sample in search.samples], 64)
+    export = Export(source=source, target=target, calibration=calibration)
+    trials = list(_search(export, search, max_ap_drop))
 
     with tempfile.TemporaryDirectory() as folder:
-
-        def confirm(variant: Variant, file: Path) -> Trial:
-            log.info("Confirming %s", variant.options())
-            images = calibration if variant.precision == "int8" else None
-            changed = with_settings(model, variant.settings)
-            export_onnx(
-                changed,
-                file,
-                spec.class_names,
-                precision=variant.precision,
-                target=target,
-                calibration=images,
-            )
-            with deployed(file, target) as detector:
-                found = detector.predict_batch([sample.path for sample in held_out.samples])
-                ap = average_precision(held_out.samples, found)
-                return Trial(variant, latency(detector, held_out), ap, found)
-
-        best = Path(folder, "baseline.onnx")
-        choice = baseline = confirm(trials[0].variant, best)
-        error, limit = 0.0, 0.0
-        for _ in range(_FINALISTS):
-            finalist = _fastest_safe(trials, search, max_ap_drop, limit)
-            if finalist is None:
-                break
-            limit = 1.15 * finalist.ms  # Its near twins would fail for the same reason.
+        baseline = _confirm(export, trials[0].variant, held_out, best := Path(folder, "same.onnx"))
+        choice, file = baseline, Path(folder, "finalist.onnx")
+        for finalist in _finalists(trials, search, max_ap_drop):
             try:
-                result = confirm(finalist.variant, file := Path(folder, "finalist.onnx"))
+                result = _confirm(export, finalist.variant, held_out, file)
             except FrcnnError as refusal:
                 log.info("%s", refusal)
                 continue
-            if baseline.ap - result.ap <= max_ap_drop and result.ms < baseline.ms:
-                choice, best, error = result, file, _standard_error(held_out, baseline, result)
+            loss = baseline.ap - result.ap
+            if loss <= max_ap_drop and result.ms < baseline.ms:
+                choice, best = result, file
                 break
-            log.info(
-                "It lost %.2f AP on the held-out images, in %.1f ms.",
-                baseline.ap - result.ap,
-                result.ms,
-            )
-
-        listing = None
-        with atomic_path(path) as scratch:
-            shutil.copyfile(best, scratch)
-            if choice.variant.precision == "int8":
-                listing = Path(path).with_suffix(".calibration.txt")
-                write_bytes(listing, "".join(f"{image}\n" for image in calibration).encode())
-    return Tuning(trials, baseline, choice, error, listing)
+            log.info("It lost %.2f AP on the held-out images, in %.1f ms.", loss, result.ms)
+        listing = _write(best, path, calibration if choice.variant.precision == "int8" else [])
+    return Tuning(trials, baseline, choice, _standard_error(held_out, baseline, choice), listing)
 
 
-def _search(
-    trials: Trials, data: Dataset, spec: ModelSpec, target: Target, budget: float
-) -> Iterator[Trial]:
+def _search(export: Export, data: Dataset, budget: float) -> Iterator[Trial]:
     """Every variant worth trying. The first is the model as it is."""
-    most = spec.proposals.top_n
-    counts = [most, *(count for count in _PROPOSALS if count < most)]
+    estimator, spec = Estimator(export, data), export.source.model.spec
+    counts = [spec.proposals.top_n, *(n for n in _PROPOSALS if n < spec.proposals.top_n)]
     baseline = None
-    saved: dict[Precision, float] = {}
-    for dropped in range(min(spec.levels - 1, 2) + 1):
-        levels = Settings(drop_levels=dropped or None)
-        for precision in _PRECISIONS[target]:
-            try:
-                graph, graph_spec = trials.graph(Variant(precision, levels))
-            except FrcnnError:
-                if baseline is None:
-                    raise
-                return
-            for step, sizes in enumerate(_sizes(spec)):
-                with trials.open(graph, graph_spec, sizes) as detector:
-                    ms, results = latency(detector, data), trials.detect(detector, counts)
-                if precision not in saved:
-                    saved[precision] = _ms_a_proposal(trials, data, precision, ms, counts)
-                for count, found in results.items():
-                    settings = levels | sizes | Settings(proposals=count if count < most else None)
-                    estimate = max(ms - saved[precision] * (most - count), ms * count / most)
-                    ap = average_precision(data.samples, found)
-                    yield Trial(Variant(precision, settings), estimate, ap, found)
-                    if count == most:
-                        baseline = ap if baseline is None else baseline
-                        loss = baseline - ap
-                log.info(
-                    "%s: %.1f ms, AP %+.2f", Variant(precision, levels | sizes).options(), ms, -loss
-                )
-                if loss > 2 * budget:
-                    if step == 0 and precision == "fp32":
-                        return  # The data needs this level, and fewer can only do worse.
-                    break
+    for levels, precision in itertools.product(_levels(export.source), _PRECISIONS[export.target]):
+        variant = Variant(precision, levels)
+        try:
+            graph = estimator.graph(variant)
+        except FrcnnError:
+            if baseline is None:
+                raise
+            return
+        for sizes in _sizes(spec):
+            trials = estimator.trials(graph, variant, sizes, counts)
+            yield from trials
+            baseline = baseline or trials[0]
+            loss = baseline.ap - trials[0].ap
+            log.info("%s: %.1f ms, AP %+.2f", trials[0].variant.options(), trials[0].ms, -loss)
+            if loss > 2 * budget and not sizes and precision == "fp32":
+                return  # The data needs the level that was dropped, and fewer can only do worse.
+            if loss > 2 * budget:
+                break
 
 
-def _sizes(spec: ModelSpec) -> Iterator[Settings]:
+def _levels(source: Source) -> Iterator[Overrides]:
+    """The model's own feature maps, and then without the finest one or two."""
+    yield {}
+    already = source.model.design.settings.drop_levels or 0
+    for count in range(1, min(source.model.spec.levels, 3)):
+        yield {"drop_levels": already + count}
+
+
+def _sizes(spec: ModelSpec) -> Iterator[Overrides]:
     """The model's own, and then smaller ones whose short side needs no padding."""
-    yield Settings()
-    short, long, step = (
-        spec.transform.min_size,
-        spec.transform.max_size,
-        spec.transform.size_divisible,
-    )
-    if short and not spec.transform.fixed_size:
+    yield {}
+    transform = spec.transform
+    short, long, step = transform.min_size, transform.max_size, transform.size_divisible
+    if short and not transform.fixed_size:
         for side in dict.fromkeys(round(short * scale / step) * step for scale in _SCALES):
             if 64 <= side < short:
-                yield Settings(min_size=side, max_size=round(long * side / short))
+                yield {"min_size": side, "max_size": round(long * side / short)}
 
 
-def _ms_a_proposal(
-    trials: Trials, data: Dataset, precision: Precision, ms: float, counts: list[int]
-) -> float:
-    """What each proposal costs, whatever the input's size. `ms` is the time with all of them."""
-    if len(counts) == 1:
-        return 0.0
-    graph, spec = trials.graph(Variant(precision, Settings(proposals=counts[-1])))
-    with trials.open(graph, spec, Settings()) as detector:
-        return max(ms - latency(detector, data), 0) / (counts[0] - counts[-1])
+def _confirm(export: Export, variant: Variant, data: Dataset, file: Path) -> Trial:
+    """Export the variant to `file` with every check, and measure it there."""
+    log.info("Confirming %s", variant.options())
+    source, precision = export.source.with_settings(variant.overrides), variant.precision
+    images = export.calibration if precision == "int8" else None
+    export_onnx(source, file, precision=precision, target=export.target, calibration=images)
+    with deployed(file, export.target) as detector:
+        found = detector.predict_batch([sample.path for sample in data.samples])
+        return Trial(
+            variant, latency(detector, data), average_precision(data.samples, found), found
+        )
+
+
+def _write(model: Path, path: StrPath, calibration: Sequence[Path]) -> Path | None:
+    """Returns the list of the `calibration` images, which goes beside the model."""
+    listing = Path(path).with_suffix(".calibration.txt") if calibration else None
+    with atomic_path(path) as scratch:
+        shutil.copyfile(model, scratch)
+        if listing:
+            write_bytes(listing, "".join(f"{image}\n" for image in calibration).encode())
+    return listing
+
+
+def _finalists(trials: list[Trial], data: Dataset, budget: float) -> Iterator[Trial]:
+    """Each is clearly slower than the last, whose near twins would fail for the same reason."""
+    slower_than = 0.0
+    for _ in range(_FINALISTS):
+        finalist = _fastest_safe(trials, data, budget, slower_than)
+        if finalist is None:
+            return
+        yield finalist
+        slower_than = 1.15 * finalist.ms
 
 
 def _fastest_safe(

@@ -81,7 +81,7 @@ def body_for(weights: Weights) -> nn.Module:
     build = _MOBILENETS.get(count_blocks(weights, ""))
     if build is None or "0.0.weight" not in weights:
         raise FrcnnError("Its backbone is neither a ResNet nor a MobileNet.")
-    body: Any = build(norm_layer=FrozenBatchNorm2d).features
+    body = build(norm_layer=FrozenBatchNorm2d).features
     body[0][0] = _first_convolution(body[0][0], weights["0.0.weight"].shape[1])
     return nn.Sequential(*body)
 
@@ -99,6 +99,6 @@ def _resnet(weights: Weights) -> nn.Module:
     return nn.Sequential(OrderedDict((name, getattr(full, name)) for name in parts))
 
 
-def _first_convolution(stock: Any, channels: int) -> nn.Conv2d:
-    shape = (stock.out_channels, stock.kernel_size, stock.stride, stock.padding)
-    return nn.Conv2d(channels, *shape, bias=False)
+def _first_convolution(stock: nn.Conv2d, channels: int) -> nn.Conv2d:
+    shape: Any = (stock.out_channels, stock.kernel_size, stock.stride, stock.padding)
+    return nn.Conv2d(channels, *shape, bias=False)  # type: ignore[misc]

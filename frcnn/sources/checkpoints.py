@@ -12,13 +12,12 @@ from torch import Tensor
 from frcnn.core.errors import FrcnnError, first_line, require
 from frcnn.core.files import StrPath, atomic_path, read_bytes
 from frcnn.core.records import dump_record, load_record
-from frcnn.models.settings import Settings
+from frcnn.core.settings import Overrides, Settings
 from frcnn.sources.unpickle import load_inert
 
 Weights = dict[str, Tensor]
-FORMAT = 1
 PREDICTOR = "roi_heads.box_predictor.cls_score.weight"
-_METADATA_KEY = "frcnn.checkpoint"
+HEADER_KEY = "frcnn.checkpoint"
 _NAME_KEYS = ("classes", "class_names", "names", "categories")
 _OLD_NAMES = (
     (r"(fpn\.(?:inner|layer)_blocks\.\d+)\.(weight|bias)$", r"\1.0.\2"),
@@ -37,19 +36,20 @@ class Configuration:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`weights` have today's torchvision names. `hint` is what the file's writer tends to use."""
+    """`weights` have today's torchvision names. `settings` are those that the file holds, and
+    `hint` those that its writer tends to use."""
 
     weights: Weights
     class_names: tuple[str, ...] | None
-    settings: Settings
-    hint: Settings
+    settings: Overrides
+    hint: Overrides
 
 
 def save_checkpoint(
     path: StrPath, weights: Weights, configuration: Configuration, **metadata: str
 ) -> None:
     safetensors = require("safetensors", "export")
-    metadata[_METADATA_KEY] = dump_record(configuration, FORMAT)
+    metadata[HEADER_KEY] = dump_record(configuration)
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
     with atomic_path(path) as scratch:
         scratch.touch()
@@ -78,12 +78,10 @@ def read_checkpoint(path: Path, key: str | None = None) -> Checkpoint:
         content, metadata = load_inert(path), {}
     dicts = list(_dicts(content, "", set()))
     weights = _choose(path, dicts, key)
-    if _METADATA_KEY in metadata:
-        own = load_record(Configuration, metadata[_METADATA_KEY], FORMAT, f"The header of {path}")
-        return Checkpoint(weights, own.class_names, own.settings, Settings())
-    return Checkpoint(
-        weights, _class_names(dicts, len(weights[PREDICTOR])), Settings(), _hint(dicts)
-    )
+    if HEADER_KEY in metadata:
+        own = load_record(Configuration, metadata[HEADER_KEY], f"The header of {path}")
+        return Checkpoint(weights, own.class_names, vars(own.settings), {})
+    return Checkpoint(weights, _class_names(dicts, len(weights[PREDICTOR])), {}, _hint(dicts))
 
 
 def _dicts(value: Any, place: str, seen: set[int]) -> Iterator[tuple[str, dict[Any, Any]]]:
@@ -168,11 +166,11 @@ def is_background(name: str) -> bool:
     return name.strip("_ ").lower() in ("background", "bg")
 
 
-def _hint(dicts: list[tuple[str, dict[Any, Any]]]) -> Settings:
+def _hint(dicts: list[tuple[str, dict[Any, Any]]]) -> Overrides:
     """Habits of training scripts that change a setting and do not save it."""
     places = dict(dicts)
     if places.get("hyper_parameters.", {}).get("model") == "faster-rcnn":  # torchgeo
-        return Settings(resize=False, image_mean=(0,), image_std=(1,))
+        return {"resize": False, "image_mean": (0,), "image_std": (1,)}
     if "model_state_dict." in places and "CLASSES" in places.get("data.", {}):
-        return Settings(min_size=640)  # fasterrcnn-pytorch-training-pipeline
-    return Settings()
+        return {"min_size": 640}  # fasterrcnn-pytorch-training-pipeline
+    return {}

@@ -1,4 +1,4 @@
-"""Turns a SOURCE from the command line into a torchvision model."""
+"""Turns a SOURCE from the command line into our model and its reference."""
 
 import contextlib
 import importlib
@@ -7,71 +7,65 @@ import re
 import runpy
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torchvision
+from torch import nn
 
 from frcnn.core.errors import FrcnnError, first_line
+from frcnn.core.settings import Overrides, as_options
 from frcnn.datasets import scenes
-from frcnn.models.settings import STOCK, Settings, apply_settings, read_settings, stock_settings
 from frcnn.runtime.model_files import is_model_file
 from frcnn.sources.checkpoints import is_background, read_checkpoint
 from frcnn.sources.demo import demo
-from frcnn.sources.from_torchvision import refuse_custom_logic
+from frcnn.sources.presets import STOCK
 from frcnn.sources.rebuild import rebuild
+from frcnn.sources.source import Source, from_model, from_torchvision
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Source:
-    model: Any
-    class_names: tuple[str, ...] | None
-
-
 def load_source(
     source: str,
-    settings: Settings | None = None,
+    overrides: Overrides | None = None,
     *,
-    arch: str | None = None,
     class_names: Sequence[str] | None = None,
     weights_key: str | None = None,
 ) -> Source:
     """Load "demo", a torchvision model's name, a checkpoint, `file.py:function` or
-    `module:function`. `settings` override those of `arch`, which override the source's own."""
-    settings = stock_settings(arch) | (settings or Settings())
-    names: Sequence[str] | None = None
-    function = re.fullmatch(r"(.+):([^\W\d]\w*)", source)
+    `module:function`. `overrides` take the place of its own settings."""
+    overrides = overrides or {}
     if is_model_file(source):
         raise FrcnnError(f"{source} is already exported, and this needs the PyTorch model.")
+    own_names: Sequence[str] | None = None
     if source == "demo":
-        model, names = demo(), scenes.CLASS_NAMES
+        theirs, own_names = demo(), scenes.CLASS_NAMES
     elif source in STOCK:
-        model, names = _download(source)
+        theirs, own_names = _download(source)
     elif Path(source).is_file() and not source.endswith(".py"):
         checkpoint = read_checkpoint(Path(source), weights_key)
-        model, names = rebuild(Path(source), checkpoint, settings), checkpoint.class_names
-        used = read_settings(model) | Settings(drop_levels=settings.drop_levels)
-        log.info("Settings: %s", used.as_options())
-        settings = Settings(drop_levels=settings.drop_levels)
-    elif function:
-        model = _call(*function.groups())
+        names = _without_background(class_names or checkpoint.class_names)
+        model = rebuild(Path(source), replace(checkpoint, class_names=names), overrides)
+        log.info("Settings: %s", as_options(vars(model.design.settings)))
+        return from_model(model)
+    elif function := re.fullmatch(r"(.+):([^\W\d]\w*)", source):
+        theirs = _call(*function.groups())
     else:
         raise FrcnnError(
             f"Cannot find {source}: expected a checkpoint file, file.py:function, module:function, "
             f"demo, or one of {', '.join(STOCK)}."
         )
-    refuse_custom_logic(model)
-    apply_settings(model, settings)
-    names = class_names or names
+    return from_torchvision(theirs, _without_background(class_names or own_names), overrides)
+
+
+def _without_background(names: Sequence[str] | None) -> tuple[str, ...] | None:
     if names and is_background(names[0]):
         names = names[1:]
-    return Source(model, tuple(names) if names else None)
+    return tuple(names) if names else None
 
 
-def _download(name: str) -> tuple[Any, Sequence[str]]:
+def _download(name: str) -> tuple[nn.Module, Sequence[str]]:
     weights = torchvision.models.get_model_weights(name)["DEFAULT"]
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -84,7 +78,7 @@ def _download(name: str) -> tuple[Any, Sequence[str]]:
     return model, weights.meta["categories"]
 
 
-def _call(where: str, function: str) -> Any:
+def _call(where: str, function: str) -> nn.Module:
     is_file = where.endswith(".py")
     if is_file and not Path(where).is_file():
         raise FrcnnError(f"{where} does not exist.")
@@ -96,7 +90,8 @@ def _call(where: str, function: str) -> Any:
             names = runpy.run_path(where) if is_file else vars(importlib.import_module(where))
             if not callable(names.get(function)):
                 raise FrcnnError(f"{where} has no function named {function}.")
-            return names[function]()
+            model: nn.Module = names[function]()
+            return model
     except FrcnnError:
         raise
     except (Exception, SystemExit) as error:

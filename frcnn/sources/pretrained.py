@@ -1,40 +1,26 @@
 """Starts a new Faster R-CNN from an ImageNet backbone on Hugging Face."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
-from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.rpn import RPNHead
 
 from frcnn.core.errors import FrcnnError, first_line, require
-from frcnn.models.settings import DEFAULTS, Groups, Settings, apply_settings, deal_sizes
+from frcnn.core.settings import Groups, Settings, deal_sizes
+from frcnn.models.build import build_model
+from frcnn.models.design import Design, Layers
+from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.sources.backbones import body_for, with_fpn
-from frcnn.sources.checkpoints import Weights, read_safetensors
+from frcnn.sources.checkpoints import PREDICTOR, Weights, read_safetensors
+from frcnn.sources.presets import BACKBONES
 
 _LEVELS = 5
 
 
-class Backbone(NamedTuple):
-    """The light backbones get a narrow FPN and box head, which would otherwise cost the most."""
-
-    repository: str
-    stages: list[int]
-    width: int
-
-
-_BASIC, _BOTTLENECK = [64, 128, 256, 512], [256, 512, 1024, 2048]
-BACKBONES = {
-    "resnet18": Backbone("timm/resnet18.a1_in1k", _BASIC, 128),
-    "resnet34": Backbone("timm/resnet34.a1_in1k", _BASIC, 128),
-    "resnet50": Backbone("timm/resnet50.a1_in1k", _BOTTLENECK, 256),
-    "resnet101": Backbone("timm/resnet101.a1_in1k", _BOTTLENECK, 256),
-    "mobilenet_v3_large": Backbone("timm/mobilenetv3_large_100.ra_in1k", [24, 40, 80, 960], 128),
-}
-
-
 def new_model(
-    name: str, classes: int, settings: Settings, weights: str | None = None
+    name: str, class_names: Sequence[str], settings: Settings, weights: str | None = None
 ) -> FasterRCNN:
     """`weights` is another Hugging Face repository, or a safetensors file, with those layers."""
     if name not in BACKBONES:
@@ -49,21 +35,27 @@ def new_model(
     except (FrcnnError, KeyError, RuntimeError) as error:
         raise FrcnnError(f"{weights} does not hold a {name}: {first_line(error)}.") from error
 
-    settings = DEFAULTS | settings
     sizes = deal_new_sizes(settings)
-    model = FasterRCNN(
+    layers = Layers(
         backbone,
-        rpn_head=RPNHead(width, len(sizes[0]) * len(settings.aspect_ratios or ())),
-        box_head=TwoMLPHead(width * 7 * 7, 4 * width),
-        box_predictor=FastRCNNPredictor(4 * width, classes + 1),
+        RPNHead(width, len(sizes[0]) * len(settings.aspect_ratios)),
+        TwoMLPHead(width * 7 * 7, 4 * width),
+        FastRCNNPredictor(4 * width, len(class_names) + 1),
     )
-    apply_settings(model, settings | Settings(anchor_sizes=sizes))
-    return model
+    settings = replace(settings, anchor_sizes=sizes)
+    return build_model(layers, Design(settings=settings, class_names=tuple(class_names)))
+
+
+def with_new_predictor(model: FasterRCNN, class_names: Sequence[str]) -> FasterRCNN:
+    """`model`'s other layers are shared."""
+    features = model.state_dict()[PREDICTOR].shape[1]
+    layers = model.layers._replace(box_predictor=FastRCNNPredictor(features, len(class_names) + 1))
+    return build_model(layers, replace(model.design, class_names=tuple(class_names)))
 
 
 def deal_new_sizes(settings: Settings) -> Groups:
     """With no head to go by yet, five sizes are one for each map. Any other number go on all."""
-    sizes = settings.anchor_sizes or ((),)
+    sizes = settings.anchor_sizes
     return deal_sizes(sizes, _LEVELS, one_a_map=len(sizes[0]) == _LEVELS)
 
 

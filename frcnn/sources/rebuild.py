@@ -1,69 +1,75 @@
-"""Rebuilds a torchvision Faster R-CNN from a checkpoint: the layers from its tensors' shapes."""
+"""Builds our model from a checkpoint, whose tensors' shapes give the layers."""
 
-import dataclasses
 import logging
 import math
 import shlex
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from torch import nn
-from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.faster_rcnn import (
     FastRCNNConvFCHead,
     FastRCNNPredictor,
     TwoMLPHead,
 )
 from torchvision.models.detection.rpn import RPNHead
-from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
+from torchvision.ops import FrozenBatchNorm2d
 
 from frcnn.core.errors import FrcnnError, first_line
-from frcnn.models.settings import DEFAULTS, STOCK, Settings, apply_settings
+from frcnn.core.settings import Overrides, Settings, as_options, option_name
+from frcnn.models.build import build_model
+from frcnn.models.design import Design, Layers
+from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.sources.backbones import backbone_for, count_blocks, under
 from frcnn.sources.checkpoints import PREDICTOR, Checkpoint, Weights
+from frcnn.sources.presets import DEFAULTS, STOCK
 
 log = logging.getLogger(__name__)
 
 
-def rebuild(path: Path, checkpoint: Checkpoint, settings: Settings) -> FasterRCNN:
-    """`settings` override the file's own, and must supply the anchors and input size it lacks."""
+_PREFIXES = ("backbone.", "rpn.head.", "roi_heads.box_head.", "roi_heads.box_predictor.")
+"""Those of the tensors of each of the `Layers`."""
+
+
+def rebuild(path: Path, checkpoint: Checkpoint, overrides: Overrides) -> FasterRCNN:
+    """`overrides` must supply the anchors and the input size, if the file lacks them."""
     weights = checkpoint.weights
     try:
-        model, levels = _layers(weights)
-        model.load_state_dict(weights)
+        layers, levels, side = _layers(weights)
+        _load(layers, weights)
     except (FrcnnError, LookupError, RuntimeError, ValueError) as error:
         reason = " ".join(str(error).split()[:30]) or first_line(error)
         raise FrcnnError(
             f"{path} has layers that frcnn cannot rebuild ({reason.rstrip('.')}): write a function "
             f"that returns the model, and export file.py:function."
         ) from error
-    settings = checkpoint.settings | settings
-    needed = ["anchor_sizes", "aspect_ratios", "max_size"]
-    needed += [] if settings.resize is False else ["min_size"]
-    if missing := [name for name in needed if name not in settings.given()]:
-        raise FrcnnError(_missing_settings(path, checkpoint, levels, settings, missing))
-    apply_settings(model, dataclasses.replace(settings, drop_levels=None), levels)
+    known = checkpoint.settings | overrides
+    needed = DEFAULTS.keys() - ({"min_size"} if known.get("resize") is False else set())
+    if missing := [name for name in DEFAULTS if name in needed and name not in known]:
+        raise FrcnnError(_missing_settings(path, checkpoint, levels, known, missing))
     variances = [v.min() for name, v in weights.items() if name.endswith("running_var")]
-    if settings.norm_eps is None and variances and min(variances) < 1e-4 and _like_v1(weights):
+    if known.get("norm_eps") is None and variances and min(variances) < 1e-4 and _like_v1(weights):
         log.info("If this was fine-tuned from torchvision's COCO_V1 weights, add --norm-eps 0.")
-    return model.eval()
+    settings = replace(Settings(norm_eps=1e-5 if variances else None), **known)
+    design = Design(settings=settings, class_names=checkpoint.class_names, pooled_size=(side, side))
+    return build_model(layers, design).requires_grad_(False)
 
 
-def _layers(weights: Weights) -> tuple[FasterRCNN, int]:
-    backbone: Any
+def _layers(weights: Weights) -> tuple[Layers, int, int]:
+    """Untrained layers, their number of feature maps, and the side of the pooled square."""
     backbone, levels = backbone_for(under(weights, "backbone."))
     anchors, channels = weights["rpn.head.cls_logits.weight"].shape[:2]
-    backbone.out_channels = channels
+    rpn_head = RPNHead(channels, anchors, count_blocks(weights, "rpn.head.conv."))
     box_head, side = _box_head(under(weights, "roi_heads.box_head."), channels)
     classes, features = weights[PREDICTOR].shape
-    model = FasterRCNN(
-        backbone,
-        rpn_head=RPNHead(channels, anchors, count_blocks(weights, "rpn.head.conv.")),
-        box_roi_pool=MultiScaleRoIAlign(["0", "1", "2", "3"], side, 2),
-        box_head=box_head,
-        box_predictor=FastRCNNPredictor(features, classes),
-    )
-    return model, levels
+    return Layers(backbone, rpn_head, box_head, FastRCNNPredictor(features, classes)), levels, side
+
+
+def _load(layers: Layers, weights: Weights) -> None:
+    if unknown := [name for name in weights if not name.startswith(_PREFIXES)]:
+        raise FrcnnError(f"No layer has the tensor {unknown[0]}.")
+    for layer, prefix in zip(layers, _PREFIXES, strict=True):
+        layer.load_state_dict(under(weights, prefix))
 
 
 def _box_head(weights: Weights, channels: int) -> tuple[nn.Module, int]:
@@ -88,15 +94,14 @@ def _like_v1(weights: Weights) -> bool:
 
 
 def _missing_settings(
-    path: Path, checkpoint: Checkpoint, levels: int, given: Settings, missing: list[str]
+    path: Path, checkpoint: Checkpoint, levels: int, given: Overrides, missing: list[str]
 ) -> str:
     anchors = len(checkpoint.weights["rpn.head.cls_logits.weight"])
     v2 = "rpn.head.conv.1.0.weight" in checkpoint.weights
     fitting = [
         name
         for name, stock in STOCK.items()
-        if stock.anchor_sizes
-        and (levels, anchors) == (len(stock.anchor_sizes), 3 * len(stock.anchor_sizes[0]))
+        if (levels, anchors) == (len(stock["anchor_sizes"]), 3 * len(stock["anchor_sizes"][0]))
         and name.endswith("v2") == v2
     ]
     start = f"frcnn export {shlex.quote(str(path))} -o model.onnx"
@@ -104,13 +109,13 @@ def _missing_settings(
     lines = [
         f"{path} does not hold its anchors or input size, and a wrong guess would give wrong "
         "boxes. "
-        f"Missing: {', '.join('--' + name.replace('_', '-') for name in missing)}."
+        f"Missing: {', '.join(map(option_name, missing))}."
     ]
     if fitting:
         lines.append("If it was trained with the settings of a stock model, these fit its layers:")
-        lines += [f"  {start} --arch {name} {known.as_options()}".rstrip() for name in fitting]
+        lines += [f"  {start} --arch {name} {as_options(known)}".rstrip() for name in fitting]
     lines.append(
         f"Otherwise give the values it was trained with ({levels} feature maps, {anchors} anchors "
-        f"a cell), in this form:\n  {start} {(DEFAULTS | known).as_options()}"
+        f"a cell), in this form:\n  {start} {as_options(DEFAULTS | known)}"
     )
     return "\n".join(lines)

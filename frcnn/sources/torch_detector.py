@@ -1,18 +1,17 @@
 """Runs our PyTorch model behind a `Detector`, with no export."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
 
-from frcnn.core.contract import INPUTS, OUTPUTS, Arrays
+from frcnn.core.contract import Arrays, output_types
 from frcnn.core.errors import FrcnnError
 from frcnn.core.spec import Precision
 from frcnn.models.faster_rcnn import FasterRCNN
-from frcnn.models.freeze import freeze, use_greedy_nms
+from frcnn.models.freeze import freeze, with_fixed_shapes
 from frcnn.runtime.backends.choose import GPU_BATCH, parse_device
 from frcnn.runtime.backends.cpu.backend import HostBackend
 from frcnn.runtime.backends.cuda.backend import GpuBackend
@@ -21,27 +20,26 @@ from frcnn.runtime.backends.cuda.driver import Gpu
 from frcnn.runtime.backends.cuda.network import Graphs, Launch
 from frcnn.runtime.detector import Detector
 from frcnn.runtime.model_files import check_batch
-from frcnn.sources.from_torchvision import from_torchvision
 
 
 def torch_detector(
-    model: Any,
-    class_names: Sequence[str] | None = None,
+    model: FasterRCNN,
     *,
     device: str = "auto",
     precision: Precision = "fp32",
     max_batch: int | None = None,
 ) -> Detector:
-    """A `Detector` on a copy of a torchvision model."""
+    """A `Detector` on a copy of `model`."""
     index = parse_device(device)
     on_cpu = index is None or (device == "auto" and not torch.cuda.is_available())
     if precision == "int8" or (on_cpu and precision == "fp16"):
         raise FrcnnError(f"PyTorch does not run {precision} on this device: export the model.")
-    ours = freeze(from_torchvision(model, class_names), precision)
+    ours = freeze(model, precision)
     batch = check_batch(max_batch or (1 if on_cpu else GPU_BATCH))
     if index is None or on_cpu:
-        use_greedy_nms(ours)
+        ours.cpu()
         return Detector.from_backend(HostBackend(ours.spec, "torch-cpu", _runner(ours), batch))
+    ours = with_fixed_shapes(ours)
     backend = GpuBackend(ours.spec, index, batch, lambda *on: TorchNetwork(ours, *on))
     return Detector.from_backend(backend)
 
@@ -49,8 +47,8 @@ def torch_detector(
 def _runner(model: FasterRCNN) -> Callable[[Arrays], Arrays]:
     @torch.no_grad()
     def run(inputs: Arrays) -> Arrays:
-        outputs = model(*(torch.from_numpy(inputs[name]) for name in INPUTS))
-        return {name: getattr(outputs, name).numpy() for name in OUTPUTS}
+        outputs = model(*map(torch.from_numpy, inputs.values()))
+        return {name: getattr(outputs, name).numpy() for name in output_types(model.spec)}
 
     return run
 
@@ -112,7 +110,7 @@ class TorchNetwork:
     def _forward(self, views: dict[str, torch.Tensor]) -> None:
         images = views["images"].contiguous(memory_format=self._format)
         outputs = self._model(images, views["sizes"], views["suppressed"])
-        for name in OUTPUTS:
+        for name in output_types(self._model.spec):
             views[name].copy_(getattr(outputs, name))
 
     def _views(self, tensors: DeviceTensors) -> dict[str, torch.Tensor]:
@@ -121,8 +119,8 @@ class TorchNetwork:
     def _view(self, tensor: DeviceTensor) -> torch.Tensor:
         interface = {
             "data": (tensor.address, False),
-            "shape": tensor.layout.shape,
-            "typestr": np.dtype(tensor.layout.dtype).str,
+            "shape": tensor.type.shape,
+            "typestr": np.dtype(tensor.type.dtype).str,
             "version": 2,
         }
         memory = SimpleNamespace(__cuda_array_interface__=interface)

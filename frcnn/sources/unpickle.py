@@ -1,19 +1,35 @@
 """Reads a `torch.save` file without running any of its code.
 
-`weights_only=True` stops at the first thing it does not know, such as a training script's
-arguments. Here, everything but tensors and plain containers becomes an `Inert` stand-in.
+`torch.load` either runs a pickle's code or stops at the first thing it does not know, such as a
+training script's arguments. So it is not used at all. Here, everything but tensors and plain
+containers becomes an `Inert` stand-in.
 """
 
 import collections
+import io
 import pickle
-import types
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
+from torch import Tensor
 
 from frcnn.core.errors import FrcnnError, first_line
+from frcnn.core.files import read_bytes
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_STORAGE_TYPES = {
+    "DoubleStorage": torch.float64,
+    "FloatStorage": torch.float32,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ShortStorage": torch.int16,
+    "ComplexFloatStorage": torch.complex64,
+    "ComplexDoubleStorage": torch.complex128,
+}
 
 
 class Inert(dict[Any, Any]):
@@ -41,45 +57,86 @@ class Inert(dict[Any, Any]):
         return Inert(*args)
 
 
-def _tensor(storage: Any, offset: int, size: Any, stride: Any, *_: Any) -> torch.Tensor:
-    return torch._utils._rebuild_tensor(storage, offset, size, stride)  # type: ignore[no-untyped-call,no-any-return]
+class _Unpickler(pickle.Unpickler):
+    """Leaves the tensors empty. `storages` has their memory by key, for the caller to fill."""
 
+    def __init__(self, file: IO[bytes], file_size: int) -> None:
+        super().__init__(file, encoding="latin-1")
+        self.storages: dict[str, Tensor] = {}
+        self._bytes_left = file_size
 
-class _Unpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
+        if module == "torch" and name.endswith("Storage"):
+            return _STORAGE_TYPES.get(name, torch.uint8)
         # Fresh objects each time, since a pickle can set attributes on whatever it is given.
         if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
-            return lambda *args: _tensor(*args)
+            return lambda data, offset, size, stride, *_: torch.as_strided(
+                data, size, stride, offset
+            )
         if module == "torch._utils" and name.startswith("_rebuild_parameter"):
             return lambda tensor, *_: tensor
         return type("Inert", (Inert,), {})
 
-    def load(self) -> Any:
-        load_storage: Any = self.persistent_load
-
-        def storages_only(key: Any) -> Any:
-            # Old files also list each module's source code, which torch would go on to inspect.
-            return load_storage(key) if key[0] == "storage" else key[1]
-
-        self.persistent_load = storages_only  # type: ignore[method-assign,assignment]
-        return super().load()
+    def persistent_load(self, description: Any) -> Any:
+        if description[0] != "storage":  # Old files also list each module's source code.
+            return description[1]
+        _, dtype, key, _, count, *_ = description
+        if key not in self.storages:
+            dtype = dtype if isinstance(dtype, torch.dtype) else torch.uint8
+            self._bytes_left -= count * dtype.itemsize
+            if self._bytes_left < 0:
+                raise ValueError("it lists more data than it holds")
+            self.storages[key] = torch.empty(count, dtype=dtype)
+        return self.storages[key]
 
 
 def load_inert(path: Path) -> Any:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if any(name.endswith("constants.pkl") for name in archive.namelist()):
-                raise FrcnnError(
-                    f"{path} is TorchScript, which is code. Save its weights with: "
-                    f'torch.save(torch.jit.load("{path.name}").state_dict(), "weights.pth")'
-                )
-    module = types.ModuleType("inert_pickle")
-    vars(module).update(Unpickler=_Unpickler, load=lambda file, **kw: _Unpickler(file, **kw).load())
     try:
-        return torch.load(path, map_location="cpu", pickle_module=module, weights_only=False)
+        return _load_zip(path) if read_bytes(path, 2) == b"PK" else _load_legacy(path)
+    except FrcnnError:
+        raise
     except Exception as error:  # A damaged pickle can fail in any way.
         raise FrcnnError(
             f"{path} is cut short, damaged or not a PyTorch checkpoint ({first_line(error):.80})."
         ) from error
+
+
+def _load_zip(path: Path) -> Any:
+    """One folder holds the pickle, and a file for each storage."""
+    with zipfile.ZipFile(path) as archive:
+        members = {item.filename.partition("/")[2]: item for item in archive.infolist()}
+        if "constants.pkl" in members:
+            raise FrcnnError(
+                f"{path} is TorchScript, which is code. Save its weights with: "
+                f'torch.save(torch.jit.load({path.name!r}).state_dict(), "weights.pth")'
+            )
+        for item in members.values():
+            if item.CRC == 0:  # PyTorch can be told to leave the checksums out.
+                del item.CRC
+        size = sum(item.file_size for item in members.values())
+        reader = _Unpickler(io.BytesIO(archive.read(members["data.pkl"])), size)
+        content = reader.load()
+        for key, storage in reader.storages.items():
+            with archive.open(members[f"data/{key}"]) as file:
+                _fill(storage, file)
+    return content
+
+
+def _load_legacy(path: Path) -> Any:
+    """Before PyTorch 1.6: five pickles, and then each storage after its eight-byte length."""
+    with path.open("rb") as file:
+        readers = [_Unpickler(file, path.stat().st_size) for _ in range(5)]
+        if readers[0].load() != _LEGACY_MAGIC:
+            raise ValueError("it does not start as one")
+        _, _, content, keys = (reader.load() for reader in readers[1:])
+        for key in keys:
+            file.seek(8, io.SEEK_CUR)
+            _fill(readers[3].storages[key], file)
+    return content
+
+
+def _fill(storage: Tensor, file: Any) -> None:
+    if storage.nbytes and file.readinto(storage.view(torch.uint8).numpy()) != storage.nbytes:
+        raise ValueError("a tensor ends early")

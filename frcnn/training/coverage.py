@@ -1,7 +1,8 @@
 """How well a model's anchors cover a dataset's boxes, and which anchors would do better."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,19 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from torch import Tensor
-from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 from frcnn.core.boxes import rescale
 from frcnn.core.errors import FrcnnError
+from frcnn.core.settings import Groups, Overrides, Settings
 from frcnn.core.spec import Transform
 from frcnn.datasets import Dataset, Sample
 from frcnn.media.drawing import label_colour
 from frcnn.media.images import load_frame
+from frcnn.models.anchors import cell_anchors
 from frcnn.models.boxes import box_area, box_iou
-from frcnn.models.settings import DEFAULTS, Settings
-from frcnn.sources.from_torchvision import from_torchvision
+from frcnn.models.build import make_transform
+from frcnn.models.design import Design
+from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.sources.pretrained import deal_new_sizes
 
 COVERED = 0.5
@@ -36,9 +39,9 @@ class AnchorGrid:
     cells: Tensor
     strides: tuple[int, ...]
 
-    def with_anchors(self, settings: Settings) -> "AnchorGrid":
-        cells = AnchorGenerator(settings.anchor_sizes, settings.aspect_ratios).cell_anchors
-        return AnchorGrid(self.transform, torch.stack(cells), self.strides)
+    def with_anchors(self, anchor_sizes: Groups, aspect_ratios: Sequence[float]) -> "AnchorGrid":
+        cells = [cell_anchors(sizes, aspect_ratios) for sizes in anchor_sizes]
+        return replace(self, cells=torch.stack(cells))
 
     def best_iou(self, boxes: Tensor) -> Tensor:
         """Each box's IoU with its best anchor. Of each shape, only the nearest can be."""
@@ -51,26 +54,15 @@ class AnchorGrid:
 
 def default_grid(settings: Settings) -> AnchorGrid:
     """That of a new model from `frcnn train`, or of a stock one whose settings these are."""
-    settings = DEFAULTS | settings
-    groups = deal_new_sizes(settings)
-    transform = Transform(
-        min_size=None if settings.resize is False else settings.min_size,
-        max_size=settings.max_size or 0,
-        fixed_size=None,
-        size_divisible=32,
-        mean=(0,),
-        std=(1,),
-    )
+    groups, transform = deal_new_sizes(settings), make_transform(Design(settings=settings))
     strides = {5: (4, 8, 16, 32, 64), 3: (32, 32, 64)}.get(len(groups))  # ResNets and MobileNets.
     if strides is None or len(set(map(len, groups))) > 1:
         raise FrcnnError("Give --anchor-sizes for five maps, as many on each, or name the --model.")
     empty = AnchorGrid(transform, torch.zeros(0), strides)
-    return empty.with_anchors(settings | Settings(anchor_sizes=groups))
+    return empty.with_anchors(groups, settings.aspect_ratios)
 
 
-def grid_of(source: Any) -> AnchorGrid:
-    """That of a torchvision model."""
-    model = from_torchvision(source)
+def grid_of(model: FasterRCNN) -> AnchorGrid:
     transform = model.spec.transform
     maps = model.features(torch.zeros(1, transform.channels, 256, 256))
     return AnchorGrid(
@@ -109,7 +101,7 @@ def coverage(dataset: Dataset, grid: AnchorGrid) -> dict[str, Any]:
     }
 
 
-def suggest(dataset: Dataset, grid: AnchorGrid) -> Settings:
+def suggest(dataset: Dataset, grid: AnchorGrid) -> Overrides:
     """A size for each map and three ratios. Every class has the same say, however rare."""
     boxes, labels = resized_boxes(dataset, grid.transform)
     weights = torch.from_numpy(1 / np.bincount(labels)[labels])
@@ -122,13 +114,13 @@ def suggest(dataset: Dataset, grid: AnchorGrid) -> Settings:
     shapes = (boxes[:, 3] - boxes[:, 1]) / (boxes[:, 2] - boxes[:, 0])
     values = [*sides.tolist(), *shapes.quantile(torch.tensor([0.15, 0.5, 0.85])).tolist()]
 
-    def settings(numbers: list[float]) -> Settings:
+    def settings(numbers: list[float]) -> Overrides:
         sizes = tuple((float(max(round(x), 2)),) for x in sorted(numbers[:levels]))
         ratios = tuple(float(f"{x:.2g}") for x in sorted(numbers[levels:]))
-        return Settings(anchor_sizes=sizes, aspect_ratios=ratios)
+        return {"anchor_sizes": sizes, "aspect_ratios": ratios}
 
     def score(numbers: list[float]) -> float:
-        best = grid.with_anchors(settings(numbers)).best_iou(boxes)
+        best = grid.with_anchors(**settings(numbers)).best_iou(boxes)
         return float(best.mean() + (best >= COVERED).float().mean())
 
     best = score(values)

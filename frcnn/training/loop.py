@@ -1,15 +1,13 @@
 """The training loop, in one process or under torchrun."""
 
-import hashlib
 import logging
 import math
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import distributed, nn
@@ -21,14 +19,12 @@ from frcnn.datasets import Dataset
 from frcnn.evaluation.accuracy import measure_accuracy
 from frcnn.evaluation.plots import chart
 from frcnn.models.faster_rcnn import FasterRCNN
-from frcnn.models.settings import read_settings
 from frcnn.runtime.backends.base import usable_cores
 from frcnn.runtime.backends.choose import parse_device
-from frcnn.sources.checkpoints import Configuration
-from frcnn.sources.from_torchvision import from_torchvision
 from frcnn.sources.torch_detector import torch_detector
 from frcnn.training.batches import Batches
 from frcnn.training.losses import Losses
+from frcnn.training.recipe import Recipe
 from frcnn.training.state import Epoch, Progress, RunFiles
 
 LOSS_NAMES = ("objectness", "proposal boxes", "classes", "boxes")
@@ -36,23 +32,8 @@ _SAVE_EVERY_S = 300
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """AdamW with a warm-up and a cosine decay. `batch_size` is for each process."""
-
-    epochs: int = 12
-    batch_size: int = 2
-    learning_rate: float = 3e-4
-    flip: bool = True
-    seed: int = 0
-
-    def rate(self, step: int, steps: int) -> float:
-        warm_up = min((step + 1) / max(min(steps // 10, 500), 1), 1)
-        return self.learning_rate * warm_up * (1 + math.cos(math.pi * step / steps)) / 2
-
-
 def train(
-    model: Any,
+    model: FasterRCNN,
     dataset: Dataset,
     output: StrPath,
     *,
@@ -61,7 +42,7 @@ def train(
     device: str = "auto",
     resume: bool = False,
 ) -> tuple[Epoch, ...]:
-    """Train `model`, from `start_model`, and write its checkpoint after every epoch.
+    """Train `model`, from `start_model`, in place, and write its checkpoint after every epoch.
 
     The curves go beside it, in a PNG of the same name.
     """
@@ -73,10 +54,10 @@ def train(
         raise FrcnnError("The dataset has no labelled boxes to train on.")
     validation = validation and validation.for_classes(dataset.class_names)
     with _processes(device) as (where, rank, processes):
-        ours = _trainable(model, dataset, where)
+        _make_trainable(model, where)
         batches = Batches(
             dataset,
-            ours.spec.transform,
+            model.spec.transform,
             recipe.batch_size,
             recipe.seed,
             recipe.flip,
@@ -84,15 +65,14 @@ def train(
             processes,
         )
         optimizer = torch.optim.AdamW(
-            [p for p in ours.parameters() if p.requires_grad], weight_decay=0.05, fused=True
+            [p for p in model.parameters() if p.requires_grad], weight_decay=0.05, fused=True
         )
-        configuration = Configuration(read_settings(model), dataset.class_names)
-        files = RunFiles(output, ours, optimizer, configuration)
-        progress = files.load(_digest(ours, configuration, batches), resume=resume)
+        files = RunFiles(output, model, optimizer, batches)
+        progress = files.load(resume=resume)
         steps = recipe.epochs * batches.per_epoch
         losses: list[list[float]] = []
         saved = time.monotonic()
-        stepping = _steps(ours, optimizer, batches, recipe, range(progress.step, steps), where)
+        stepping = _steps(model, optimizer, batches, recipe, range(progress.step, steps), where)
         hidden = True if rank else None
         with tqdm(stepping, initial=progress.step, total=steps, leave=False, disable=hidden) as bar:
             for values in bar:
@@ -100,7 +80,6 @@ def train(
                 progress = replace(progress, step=progress.step + 1)
                 bar.set_postfix(loss=f"{sum(values):.3f}", refresh=False)
                 if rank == 0 and progress.step % batches.per_epoch == 0:
-                    model.load_state_dict(ours.state_dict())
                     progress = _end_epoch(progress, losses, model, validation, str(where))
                     files.save(progress, publish=True, finished=progress.step == steps)
                     _plot(output.with_suffix(".png"), progress.epochs)
@@ -133,21 +112,12 @@ def _processes(device: str) -> Iterator[tuple[torch.device, int, int]]:
         distributed.destroy_process_group()
 
 
-def _trainable(model: Any, dataset: Dataset, device: torch.device) -> FasterRCNN:
+def _make_trainable(model: FasterRCNN, device: torch.device) -> None:
     """Batch norm stays frozen, since batches are small, and so do a ResNet's first layers."""
-    ours = from_torchvision(model, dataset.class_names)
     frozen = ("backbone.body.conv1.", "backbone.body.layer1.")
-    for name, parameter in ours.named_parameters():
+    for name, parameter in model.named_parameters():
         parameter.requires_grad_(not name.startswith(frozen))
-    ours.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return ours
-
-
-def _digest(model: FasterRCNN, configuration: Configuration, batches: Batches) -> str:
-    shapes = [(name, tuple(value.shape)) for name, value in model.state_dict().items()]
-    names = [sample.path.name for sample in batches.dataset.samples]
-    facts = (shapes, configuration, names, batches.seed, batches.size * batches.processes)
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def _steps(
@@ -188,14 +158,14 @@ def _steps(
 def _end_epoch(
     progress: Progress,
     losses: list[list[float]],
-    model: Any,
+    model: FasterRCNN,
     validation: Dataset | None,
     device: str,
 ) -> Progress:
     epoch = Epoch(tuple(torch.tensor(losses).mean(0).tolist()), None, None)
     report = f"Epoch {len(progress.epochs) + 1}: loss {sum(epoch.losses):.3f}"
     if validation and any((~sample.ignored).any() for sample in validation.samples):
-        with torch_detector(model, validation.class_names, device=device) as detector:
+        with torch_detector(model, device=device) as detector:
             results = detector.predict_batch([sample.path for sample in validation.samples])
         ap = measure_accuracy(validation, results).ap
         epoch = replace(epoch, ap=ap["AP"], ap50=ap["AP50"])

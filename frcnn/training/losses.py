@@ -11,7 +11,6 @@ from frcnn.core.contract import INVALID
 from frcnn.models.anchors import measure
 from frcnn.models.boxes import box_iou
 from frcnn.models.faster_rcnn import FasterRCNN
-from frcnn.models.freeze import use_greedy_nms
 from frcnn.models.rpn import Proposals
 from frcnn.training.matching import match, sample
 
@@ -31,7 +30,6 @@ class Truth(NamedTuple):
 class Losses(nn.Module):
     def __init__(self, model: FasterRCNN) -> None:
         super().__init__()
-        use_greedy_nms(model)
         self.model = model
 
     def forward(self, images: Tensor, sizes: Tensor, targets: Sequence[Truth]) -> dict[str, Tensor]:

@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 
 from frcnn.core.errors import FrcnnError
+from frcnn.core.settings import Overrides, Settings
 from frcnn.datasets import Dataset, load_dataset, split_names
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.models.freeze import blank_inputs
-from frcnn.models.settings import Settings, read_settings
-from frcnn.sources.checkpoints import PREDICTOR, Checkpoint, boxes_only
-from frcnn.sources.from_torchvision import from_torchvision
-from frcnn.sources.pretrained import new_model
+from frcnn.sources.checkpoints import Checkpoint, boxes_only
+from frcnn.sources.presets import DEFAULT_BACKBONE
+from frcnn.sources.pretrained import new_model, with_new_predictor
 from frcnn.sources.rebuild import rebuild
 
 log = logging.getLogger(__name__)
@@ -53,31 +52,29 @@ def choose_splits(
 def start_model(
     class_names: Sequence[str],
     *,
-    backbone: str = "resnet18",
+    backbone: str = DEFAULT_BACKBONE,
     backbone_weights: str | None = None,
-    settings: Settings | None = None,
-    init: Any = None,
+    overrides: Overrides | None = None,
+    init: FasterRCNN | None = None,
     seed: int = 0,
-) -> Any:
-    """A torchvision model to train: on a pretrained backbone, or `init` with a new predictor."""
+) -> FasterRCNN:
+    """A model to train: on a pretrained backbone, or a copy of `init` with a new predictor."""
     torch.manual_seed(seed)
-    if settings and settings.drop_levels:
+    settings = init.design.settings if init else Settings(**overrides or {})
+    if settings.drop_levels:
         raise FrcnnError("--drop-levels is for export: train with every level.")
     if init is None:
-        return new_model(backbone, len(class_names), settings or Settings(), backbone_weights)
-    model = _as_checkpoint_would_load(init)
-    features = model.state_dict()[PREDICTOR].shape[1]
-    model.roi_heads.box_predictor = FastRCNNPredictor(features, len(class_names) + 1)
-    return model
+        return new_model(backbone, class_names, settings, backbone_weights)
+    return with_new_predictor(_as_checkpoint_would_load(init), class_names)
 
 
-def _as_checkpoint_would_load(model: Any) -> Any:
+def _as_checkpoint_would_load(model: FasterRCNN) -> FasterRCNN:
     """Better to learn now than after training that a checkpoint cannot describe this model."""
-    original = from_torchvision(model)
-    checkpoint = Checkpoint(boxes_only(model.state_dict()), None, read_settings(model), Settings())
+    weights, settings = boxes_only(model.state_dict()), vars(model.design.settings)
     with contextlib.suppress(FrcnnError):
-        rebuilt = rebuild(Path("The model"), checkpoint, Settings())
-        if _same(from_torchvision(rebuilt), original):
+        checkpoint = Checkpoint(weights, model.spec.class_names, settings, {})
+        rebuilt = rebuild(Path("The model"), checkpoint, {})
+        if _same(rebuilt, model):
             return rebuilt
     raise FrcnnError(
         "--init needs a model that a checkpoint can describe: a ResNet or MobileNet with "
@@ -93,7 +90,7 @@ def _same(a: FasterRCNN, b: FasterRCNN) -> bool:
 
     if settings(a) != settings(b):
         return False
-    inputs = blank_inputs(a.spec, 1, a.spec.typical_input_size())
+    inputs = blank_inputs(a, 1)
     inputs[0].normal_()
     first, second = (model(*inputs).objectness for model in (a, b))
     return bool((first - second).abs().max() <= 1e-3 * second.abs().max())

@@ -4,14 +4,15 @@ import pytest
 from onnx import numpy_helper
 
 from frcnn import Detector, FrcnnError
+from frcnn.export.onnx_file import export_onnx
 from frcnn.export.passes import winograd
 from frcnn.export.passes.channels_last import stay_channels_last
 from frcnn.export.passes.shapes import measure_shapes
 from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
 from frcnn.runtime.backends.cpu.openvino import import_openvino
-from frcnn.sources.reference import Reference
 from tests.export.test_onnx import IMAGES
 from tests.helpers import assert_matches, assert_same
+from tests.torch_helpers import one_map_backbone, reference_of, tiny
 
 RNG = np.random.default_rng(0)
 
@@ -107,7 +108,7 @@ def test_staying_channels_last_changes_no_result_and_cancels_transposes():
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_a_cpu_export_matches_on_both_engines(export_demo, demo_model, precision, device):
     detector = Detector(export_demo(precision, "cpu"), device, max_batch=3)
-    assert_matches(Reference(demo_model), detector, IMAGES, precision)
+    assert_matches(reference_of(demo_model), detector, IMAGES, precision)
     if precision == "fp32":
         for found in detector.predict_batch(IMAGES[:1] * 6):
             assert_same(found, detector.predict(IMAGES[0]), 1e-4)
@@ -135,3 +136,22 @@ def test_openvino_runs_every_quantised_layer_in_integers(export_demo, monkeypatc
     layers = openvino_layers(export_demo("int8", "cpu"), monkeypatch)
     integer = [kind for kind, precision in layers if precision in ("u8", "i8")]
     assert (integer.count("Convolution"), integer.count("FullyConnected")) == (21, 2)
+
+
+def test_openvino_runs_roi_align_as_one_operation(export_demo, monkeypatch):
+    kinds = [kind for kind, _ in openvino_layers(export_demo("fp32", "cpu"), monkeypatch)]
+    assert kinds.count("EmbeddingBagPacked") == 1
+
+
+@pytest.mark.parametrize("device", ["cpu:onnxruntime", "cpu:openvino"])
+def test_a_traced_model_matches_with_its_convolutions_as_winograd(wide_export, device):
+    model, path = wide_export
+    assert any(node.name.startswith("winograd") for node in onnx.load(path).graph.node)
+    assert_matches(reference_of(model), Detector(path, device), IMAGES[:5])
+
+
+@pytest.fixture(scope="module")
+def wide_export(tmp_path_factory):
+    model = tiny(one_map_backbone(width=128), min_size=256, max_size=448)
+    export_onnx(model, path := tmp_path_factory.mktemp("wide") / "m.onnx", target="cpu")
+    return model, path

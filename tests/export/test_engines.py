@@ -10,23 +10,20 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import pytest
-import torch
 import torchvision
 
 from benchmarks.engines import inspect_plan
 from frcnn import FrcnnError
-from frcnn.core.contract import OUTPUTS
+from frcnn.core.contract import output_types
 from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
 from frcnn.export import build_engine, export_onnx
 from frcnn.export.engine import _build, profile_shapes
-from frcnn.export.onnx_file import float_graph
-from frcnn.models.settings import STOCK
 from frcnn.runtime.graphs.editing import keep_outputs
 from frcnn.runtime.model_files import read_model
-from frcnn.sources.reference import Reference
+from frcnn.sources.presets import STOCK
 from tests.export.test_onnx import assert_cuda_kernels
 from tests.helpers import STORED_ONNX, assert_matches, run, scene
-from tests.torch_helpers import stock
+from tests.torch_helpers import floats_of, reference_of, stock
 
 tensorrt_rtx = pytest.importorskip("tensorrt_rtx")
 
@@ -81,10 +78,9 @@ def test_resnet_50s_engine_stays_lean(tmp_path):
     model = torchvision.models.get_model(
         "fasterrcnn_resnet50_fpn", weights=None, weights_backbone=None
     )
-    with torch.no_grad():
-        graph = float_graph(model, None, True, "gpu", None)[0]
-    keep_outputs(graph, OUTPUTS)
-    onnx.save(graph, path := tmp_path / "m.onnx")
+    graph = floats_of(model, precision="fp16")
+    keep_outputs(graph.proto, output_types(graph.spec))
+    onnx.save(graph.proto, path := tmp_path / "m.onnx")
     camera = inspect_plan(path, (480, 640))  # 800x1088, once resized and padded.
     assert camera.activation_mb <= 120
     assert 40 < camera.other_kernels <= 90
@@ -121,7 +117,7 @@ def test_every_stock_model_exports_matches_and_builds(tmp_path, name, precision,
     export_onnx(model, path := tmp_path / "m.onnx", precision=precision)
     images = [scene(seed, size) for seed, size in enumerate([(240, 320), (300, 200)] * 3)]
     assert_matches(
-        Reference(model), detector_rounding_as_gpu(read_model(path), "cpu"), images, precision
+        reference_of(model), detector_rounding_as_gpu(read_model(path), "cpu"), images, precision
     )
     assert build_engine(path, tmp_path / "m.engine").spec.precision == precision
     if os.environ.get("FRCNN_TEST_DATA"):

@@ -5,17 +5,16 @@ from onnx import TensorProto, numpy_helper
 
 from frcnn import Detector
 from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
-from frcnn.export.onnx_file import float_graph
 from frcnn.export.passes import int8
 from frcnn.export.passes.calibration import learned_layers
 from frcnn.runtime.graphs.adapt import adapt_for_cpu
 from frcnn.runtime.graphs.editing import Builder
 from frcnn.runtime.graphs.quantize import _round_without_drift, _weights_for_gpu
 from frcnn.runtime.model_files import read_model
-from frcnn.sources.reference import Reference
 from tests.export.test_cpu_target import operators
 from tests.export.test_onnx import IMAGES
 from tests.helpers import assert_matches
+from tests.torch_helpers import floats_of, reference_of
 
 
 def parts(path):
@@ -90,7 +89,7 @@ def test_rounding_keeps_each_filters_sum(shape):
 def test_a_gpus_file_matches_as_it_is_and_in_the_cpus_form(export_demo, demo_model):
     file = read_model(export_demo("int8", "gpu"))
     for detector in (detector_rounding_as_gpu(file, "cpu"), Detector(file, "cpu")):
-        assert_matches(Reference(demo_model), detector, IMAGES, "int8")
+        assert_matches(reference_of(demo_model), detector, IMAGES, "int8")
 
 
 @pytest.mark.parametrize("target", ["gpu", "cpu"])
@@ -117,10 +116,10 @@ def test_a_sensitive_layer_stays_in_float(demo_model, caplog, target):
     body.stem[1].bias[0] = 10
     body.stride4[0].weight *= 1000
     body.stride4[0].weight[:, 0] = 0
-    model, spec, _ = float_graph(demo_model, None, target == "gpu", target, None)
+    floats = floats_of(demo_model, precision="int8", target=target)
     with caplog.at_level("INFO", "frcnn"):
-        result = int8.to_int8(model, spec, IMAGES[:8])
+        result = int8.to_int8(floats, IMAGES[:8]).proto
     assert "proved sensitive" in caplog.text
     assert "not calibrated on" in caplog.text
-    assert operators(result).count("QuantizeLinear") > len(learned_layers(model)) / 3
+    assert operators(result).count("QuantizeLinear") > len(learned_layers(floats.proto)) / 3
     adapt_for_cpu(result)

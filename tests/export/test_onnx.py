@@ -10,21 +10,23 @@ from torchvision.models.swin_transformer import SwinTransformerBlock
 from torchvision.ops import MultiScaleRoIAlign
 
 from frcnn import Detector, FrcnnError
-from frcnn.core.contract import INPUTS, OUTPUTS, tensor_types
+from frcnn.core.contract import tensor_types
 from frcnn.datasets.scenes import CLASS_NAMES
 from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
-from frcnn.export import export_onnx, onnx_file
+from frcnn.export import export_onnx
 from frcnn.export.checks.raw_outputs import made_up_inputs
+from frcnn.export.stages import EXPORT, Export, to_onnx
 from frcnn.media.images import load_frame
+from frcnn.models.freeze import freeze
 from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
 from frcnn.runtime.graphs.adapt import adapt_for_cpu, adapt_for_cuda
-from frcnn.runtime.graphs.editing import Builder, set_nodes
+from frcnn.runtime.graphs.editing import Builder, copy_of, set_nodes
 from frcnn.runtime.graphs.halves import widen
 from frcnn.runtime.graphs.pooling import find_chain
 from frcnn.runtime.model_files import read_model
-from frcnn.sources.reference import Reference
+from frcnn.sources.source import from_torchvision
 from tests.helpers import assert_matches, assert_same, run, scene
-from tests.torch_helpers import one_map_backbone, tiny
+from tests.torch_helpers import one_map_backbone, reference_of, tiny
 
 SIZES = [(480, 640), (333, 500), (1080, 1920), (400, 1600), (640, 480)]
 IMAGES = [scene(seed, size) for seed, size in enumerate(SIZES * 2)]
@@ -33,7 +35,7 @@ IMAGES = [scene(seed, size) for seed, size in enumerate(SIZES * 2)]
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_one_export_matches_at_every_size(export_demo, demo_model, precision):
     detector = detector_rounding_as_gpu(read_model(export_demo(precision)), "cpu")
-    assert_matches(Reference(demo_model), detector, IMAGES, precision)
+    assert_matches(reference_of(demo_model), detector, IMAGES, precision)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
@@ -45,10 +47,8 @@ def test_the_graph_meets_its_contract(export_demo, precision):
         ("", 19 if precision == "int8" else 18)
     }
     assert not operators & {"If", "Loop", "NonZero", "NonMaxSuppression", "BatchNormalization"}
-    assert [value.name for value in (*model.graph.input, *model.graph.output)] == [
-        *INPUTS,
-        *OUTPUTS,
-    ]
+    names = [value.name for value in (*model.graph.input, *model.graph.output)]
+    assert names == list(tensor_types(file.spec))
     assert b"site-packages" not in file.data
     shapes = tensor_types(file.spec, 3, (256, 288))
     for name, values in cpu_runner(file.data)(made_up_inputs(file.spec, 3, (256, 288))).items():
@@ -100,7 +100,7 @@ def test_saturated_scores_match_whatever_order_topk_gives_ties(tmp_path, demo_mo
     onnx.save(with_ties_in_reverse(onnx.load(path)), other := tmp_path / "reversed.onnx")
     plain, reverse = Detector(path, "cpu"), Detector(other, "cpu")
     assert (plain.predict(IMAGES[0]).scores == 1).all()
-    assert assert_matches(Reference(demo_model), reverse, IMAGES).share == 1
+    assert assert_matches(reference_of(demo_model), reverse, IMAGES).share == 1
     flat = np.full((240, 320, 3), 90, np.uint8)  # Nearly all of its anchors tie.
     for image in (*IMAGES[:3], flat):
         batch = [plain.backend.prepare(load_frame(image))]
@@ -165,7 +165,7 @@ def test_an_unusual_model_matches(tmp_path, target):
     export_onnx(model, path := tmp_path / "m.onnx", target=target)
     images = [np.dstack([image, image[::-1, :, 0]]) for image in IMAGES[:5]]
     detector = Detector(path, "cpu", max_batch=2)
-    assert_matches(Reference(model), detector, images)
+    assert_matches(reference_of(model), detector, images)
     outputs = detector.backend.runner(made_up_inputs(detector.spec, 2, (96, 128)))
     assert (outputs["status"] & 2).all()
 
@@ -187,7 +187,7 @@ def test_a_chain_of_boxes_gets_torchvisions_answer_from_the_graph(tmp_path):
         [detector._prepare(ramp.astype("uint8"), False, None)[1].data], None, None
     )
     assert first_run["status"].item() & 1
-    assert assert_matches(Reference(model), detector, [ramp.astype("uint8")]).share == 1
+    assert assert_matches(reference_of(model), detector, [ramp.astype("uint8")]).share == 1
     assert [d.dim_value for d in onnx.load(path).graph.input[0].type.tensor_type.shape.dim] == [
         0,
         3,
@@ -219,7 +219,7 @@ def test_fp16_survives_a_batch_norm_with_no_eps_and_a_tiny_variance(tmp_path, de
     norm.eps = 1e-30  # PyTorch's own batch norm refuses an exact zero.
     export_onnx(demo_model, path := tmp_path / "m.onnx", precision="fp16")
     assert_matches(
-        Reference(demo_model), detector_rounding_as_gpu(read_model(path), "cpu"), IMAGES, "fp16"
+        reference_of(demo_model), detector_rounding_as_gpu(read_model(path), "cpu"), IMAGES, "fp16"
     )
 
 
@@ -256,11 +256,11 @@ def test_an_overflow_in_either_stage_alone_is_an_error(export_demo, tmp_path, ta
 
 def test_a_wrong_graph_is_not_written_even_if_it_finds_nothing(tmp_path, monkeypatch):
     def faulty(model, precision):
-        model.roi_heads.box_predictor.bbox_pred.weight *= 1.01
-        return freeze(model, precision)
+        frozen = freeze(model, precision)
+        frozen.roi_heads.box_predictor.bbox_pred.weight *= 1.01
+        return frozen
 
-    freeze = onnx_file.freeze
-    monkeypatch.setattr(onnx_file, "freeze", faulty)
+    monkeypatch.setattr("frcnn.export.stages.freeze", faulty)
     with pytest.raises(FrcnnError, match="box offsets differ"):
         export_onnx(tiny(box_score_thresh=1.0), tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())
@@ -299,7 +299,7 @@ def test_swin_asks_for_a_camera_and_then_matches(tmp_path):
     with pytest.raises(FrcnnError, match="--image-size"):
         export_onnx(model, path)
     export_onnx(model, path, image_size=(320, 256))
-    assert_matches(Reference(model), Detector(path, "cpu"), [scene(0, (320, 256))])
+    assert_matches(reference_of(model), Detector(path, "cpu"), [scene(0, (320, 256))])
     with pytest.raises(FrcnnError, match="448x192"):
         Detector(path, "cpu").predict(scene(0, (448, 192)))
 
@@ -330,6 +330,37 @@ def test_verify_passes_a_match_and_shows_a_mismatch(export_demo, photos, tmp_pat
     assert "proves nothing" in run("verify", "demo", export_demo(), blank, code=1).stdout
 
 
-def test_fp16_on_a_cpu_is_computed_in_float(export_demo):
-    found = Detector(export_demo("fp16"), "cpu").predict(IMAGES[0])
-    assert_same(found, Detector(export_demo(), "cpu").predict(IMAGES[0]), 0.01)
+def test_fp16_on_a_cpu_is_computed_in_float_unless_it_is_being_measured(export_demo):
+    file = read_model(export_demo("fp16"))
+    graph, inputs = onnx.load_from_string(file.data), made_up_inputs(file.spec, 1, (256, 288))
+    table = find_chain(graph).table
+    graph.graph.output.add(name=table)
+    shares = []
+    for rounded in (False, True):
+        values = cpu_runner(adapt_for_cpu(copy_of(graph), round_as_gpu=rounded))(inputs)[table]
+        shares.append((values == values.astype(np.float16)).mean())
+    assert shares[0] < 0.01
+    assert shares[1] == 1
+    plain, rounding = Detector(file, "cpu"), detector_rounding_as_gpu(file, "cpu")
+    assert (plain.predict(IMAGES[0]).boxes != rounding.predict(IMAGES[0]).boxes).mean() > 0.9
+    assert_same(plain.predict(IMAGES[0]), Detector(export_demo(), "cpu").predict(IMAGES[0]), 0.01)
+
+
+def test_an_untrained_model_whose_logits_vanish_still_exports(tmp_path):
+    model = tiny().requires_grad_(False)
+    for parameter in model.rpn.head.cls_logits.parameters():
+        parameter *= 1e-12
+    assert export_onnx(model, tmp_path / "m.onnx").levels == 1
+
+
+def test_no_stage_changes_the_value_that_it_is_given(demo_model):
+    export = Export(source=from_torchvision(demo_model), precision="int8", calibration=IMAGES[:4])
+    model = export.source.model
+    before = repr(model), model.spec, copy.deepcopy(model.state_dict())
+    graph = to_onnx(export)
+    assert (repr(model), model.spec) == before[:2]
+    torch.testing.assert_close(model.state_dict(), before[2], rtol=0, atol=0)
+    for stage in EXPORT:
+        given, data = graph, graph.proto.SerializeToString()
+        graph = stage(given, export)
+        assert given.proto.SerializeToString() == data, stage

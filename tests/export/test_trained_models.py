@@ -14,10 +14,10 @@ from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
 from frcnn.export import export_onnx
 from frcnn.export.checks.anchors import check_anchors
 from frcnn.media.inputs import find_images
-from frcnn.models.settings import Settings, apply_settings, read_settings
 from frcnn.runtime.model_files import read_model
-from frcnn.sources.reference import Reference
+from frcnn.sources.source import from_torchvision
 from tests.helpers import assert_matches, scene
+from tests.torch_helpers import ours_of, reference_of
 
 AP_LOST = {"fp32": 0.05, "fp16": 0.3, "int8": 1.0}
 
@@ -39,7 +39,7 @@ def truth(references, datasets):
 
     def detections(name):
         if name not in known:
-            reference = Reference(getattr(references, name)())
+            reference = reference_of(getattr(references, name)())
             known[name] = [reference.predict(sample.path) for sample in datasets[name].samples]
         return known[name]
 
@@ -91,13 +91,14 @@ def test_an_export_meets_its_row_of_the_table(
 def test_resnet_50_at_800_pixels_matches_with_every_rewrite(references, datasets, tmp_path):
     export_onnx(model := references.coco(), path := tmp_path / "m.onnx", target="cpu")
     images = [sample.path for sample in datasets["coco"].samples[:3]]
-    assert_matches(Reference(model), Detector(path), images)
+    assert_matches(reference_of(model), Detector(path), images)
 
 
 def scaled(model, factor):
-    sizes = read_settings(model).anchor_sizes
-    apply_settings(model, Settings(anchor_sizes=tuple(tuple(x * factor for x in g) for g in sizes)))
-    return model
+    sizes = ours_of(model).design.settings.anchor_sizes
+    return from_torchvision(
+        model, None, {"anchor_sizes": tuple(tuple(x * factor for x in g) for g in sizes)}
+    )
 
 
 @pytest.mark.parametrize("factor", [0.5, 2])
@@ -114,7 +115,7 @@ def test_wrong_anchors_fail_the_export_and_the_right_ones_are_named(
 
 @pytest.mark.parametrize("name", ["cells", "coco_small"])
 def test_right_anchors_are_accepted_whatever_the_images(references, material, name, caplog):
-    model = getattr(references, name)()
+    model = ours_of(getattr(references, name)())
     for folder in ("coco/images", "bccd/JPEGImages", "voc/JPEGImages"):
         first, *others = find_images(material / "data" / folder)[:4]
         check_anchors(model, [first])

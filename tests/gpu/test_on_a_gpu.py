@@ -17,11 +17,13 @@ from frcnn.export import build_engine, export_onnx
 from frcnn.runtime.backends.cuda.driver import gpu_names
 from frcnn.runtime.backends.cuda.onnx_runtime import has_cuda_provider
 from frcnn.sources.demo import demo
-from frcnn.sources.reference import Reference
+from frcnn.sources.load import load_source
 from frcnn.sources.torch_detector import torch_detector
 from tests.helpers import assert_matches, assert_same, run, scene
+from tests.torch_helpers import reference_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not gpu_names(), reason="there is no GPU")]
+EXPORT_NEEDS = ("onnxruntime", "msgspec")
 SIZES = [(480, 640), (333, 500), (1080, 1920), (400, 1600), (640, 480)]
 
 
@@ -33,9 +35,9 @@ SIZES = [(480, 640), (333, 500), (1080, 1920), (400, 1600), (640, 480)]
 def on_gpu(request, export_demo, tmp_path_factory):
     name, precision = request.param
     if name == "torch":
-        opened = torch_detector(demo(), CLASS_NAMES, device="cuda", precision=precision)
-    elif name == "tensorrt" and not importlib.util.find_spec("onnxruntime"):
-        pytest.skip("an export needs onnxruntime")
+        opened = torch_detector(load_source("demo").model, device="cuda", precision=precision)
+    elif not all(map(importlib.util.find_spec, EXPORT_NEEDS)):
+        pytest.skip(f"an export needs {EXPORT_NEEDS}")
     elif name == "onnxruntime" and has_cuda_provider():
         opened = Detector(export_demo(precision), "cuda")
     elif name == "tensorrt" and any(map(importlib.util.find_spec, ["tensorrt", "tensorrt_rtx"])):
@@ -50,7 +52,7 @@ def on_gpu(request, export_demo, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference():
-    return Reference(demo())
+    return reference_of(demo())
 
 
 def test_it_matches_torchvision(on_gpu, reference):
@@ -136,7 +138,8 @@ def test_memory_is_flat_over_many_frames(on_gpu):
 
 
 def test_a_model_on_the_gpu_exports_to_the_same_file(export_demo, tmp_path):
-    pytest.importorskip("onnxruntime")
+    for package in EXPORT_NEEDS:
+        pytest.importorskip(package)
     model = demo().cuda()
     model([torch.rand(3, 480, 640, device="cuda")])
     export_onnx(model, path := tmp_path / "m.onnx", CLASS_NAMES)
@@ -145,7 +148,7 @@ def test_a_model_on_the_gpu_exports_to_the_same_file(export_demo, tmp_path):
 
 
 def test_training_in_mixed_precision_gives_a_usable_checkpoint(belt_voc, tmp_path):
-    for package in ("matplotlib", "safetensors", "faster_coco_eval"):
+    for package in ("matplotlib", "safetensors", "faster_coco_eval", "msgspec"):
         pytest.importorskip(package)
     checkpoint = tmp_path / "m.safetensors"
     run("train", belt_voc, "--init", "demo", "--epochs", 8, "--device", "cuda", "-o", checkpoint)

@@ -8,7 +8,7 @@ import types
 import weakref
 from types import SimpleNamespace
 
-from frcnn.core.contract import INPUTS, OUTPUTS, tensor_types
+from frcnn.core.contract import input_types, output_types, tensor_types
 from frcnn.export.engine import profile_shapes
 from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
 from frcnn.runtime.model_files import read_model
@@ -114,7 +114,7 @@ class _Context:
         arrays = {name: view(self.addresses[name], shapes[name]) for name in shapes}
         for array in arrays.values():
             gpu.check_range(array.ctypes.data, array.nbytes)
-        outputs = run({name: arrays[name] for name in INPUTS})
+        outputs = run({name: arrays[name] for name in input_types(spec)})
         self.trt.tamper(outputs, arrays["suppressed"])
-        for name in OUTPUTS:
+        for name in output_types(spec):
             arrays[name][...] = outputs[name]

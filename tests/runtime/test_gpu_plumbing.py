@@ -10,12 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from frcnn.core.contract import input_types
 from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
 
 pytest.importorskip("cuda.bindings")
 
 from frcnn import Detector, FrcnnError
-from frcnn.core.contract import INPUTS, TensorType
+from frcnn.core.contract import TensorType
 from frcnn.export.engine import _check
 from frcnn.media.device_arrays import DeviceArray
 from frcnn.media.images import load_frame
@@ -243,7 +244,9 @@ def cuda_provider(monkeypatch, gpu):
 
         def run_with_iobinding(self, binding, options):
             self.graph_ids.append(options.get_run_config_entry("gpu_graph_id"))
-            for name, values in network({name: binding[name] for name in INPUTS}).items():
+            for name, values in network(
+                {name: binding[name] for name in input_types(read_model(STORED_ONNX).spec)}
+            ).items():
                 binding[name][...] = values
 
     monkeypatch.setattr(ort, "InferenceSession", Session)

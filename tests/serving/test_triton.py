@@ -12,7 +12,7 @@ from PIL import Image
 
 from frcnn import Detector
 from frcnn.core.spec import METADATA_KEY
-from tests.helpers import STORED_ONNX, run, scene
+from tests.helpers import STORED, STORED_ONNX, run, scene, stored_repository
 
 NAMES = ['a "quoted" }\nname', "гайка", "import os"]
 
@@ -84,3 +84,13 @@ def test_200_requests_from_8_clients_give_predicts_results(address, model, photo
         assert ask(connection, *images[7:9]).as_numpy("count").tolist() == [[len(expected[7])], [0]]
         counts = connection.get_inference_statistics("frcnn").model_stats[0]
     assert counts.execution_count < 200
+
+
+@pytest.mark.usefixtures("address")
+def test_a_repository_from_the_first_release_still_serves(tmp_path, detector):
+    from tests.serving.triton import ask, grpc, serve
+
+    image = (STORED / "belt.png").read_bytes()
+    with serve(stored_repository(tmp_path), tmp_path) as listening:
+        boxes = ask(grpc.InferenceServerClient(listening), image).as_numpy("boxes")[0]
+    np.testing.assert_allclose(boxes, detector.predict(image, 0.5).boxes, atol=1e-3)

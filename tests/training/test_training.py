@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,17 +13,18 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from frcnn import Detector, FrcnnError
+from frcnn.core.settings import Settings
 from frcnn.datasets import load_dataset
 from frcnn.datasets.scenes import make_scene
-from frcnn.models.settings import Settings
-from frcnn.sources.from_torchvision import from_torchvision
 from frcnn.sources.load import load_source
-from frcnn.sources.reference import Reference
-from frcnn.training import Losses, Truth, coverage, start_model
+from frcnn.sources.torch_detector import torch_detector
+from frcnn.training import coverage
 from frcnn.training.batches import Batches
-from frcnn.training.start import choose_splits
-from tests.helpers import assert_matches, run, scene, start, write_voc
-from tests.torch_helpers import tiny
+from frcnn.training.losses import Losses, Truth
+from frcnn.training.start import choose_splits, start_model
+from tests.helpers import STORED, assert_matches, run, scene, start, write_voc
+from tests.runtime.test_stored import assert_gives_its_old_answer
+from tests.torch_helpers import ours_of, tiny
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -39,7 +41,7 @@ def test_losses_and_gradients_equal_torchvisions(demo_model, seed):
     images = [torch.tensor(np.array(s.image)).permute(2, 0, 1) / 255 for s in scenes]
     targets = [{"boxes": torch.tensor(s.boxes), "labels": torch.tensor(s.labels)} for s in scenes]
     targets[2] = {name: values[:0] for name, values in targets[2].items()}
-    ours = from_torchvision(theirs).requires_grad_()
+    ours = ours_of(theirs).requires_grad_()
 
     batch, resized = theirs.transform(images, targets)
     # The transform draws numbers of its own, so the samplers are seeded after it.
@@ -66,7 +68,7 @@ def test_boxes_follow_their_objects_through_flips_and_scales(tmp_path, demo_mode
         [("x", (20, 10, 60, 50)), ("x", (1, 1, 9, 9), "<difficult>1</difficult>")],
     )
     batches, seen = (
-        Batches(load_dataset(tmp_path), from_torchvision(demo_model).spec.transform, 1, 0),
+        Batches(load_dataset(tmp_path), ours_of(demo_model).spec.transform, 1, 0),
         set(),
     )
     for step in range(12):
@@ -97,9 +99,7 @@ def test_it_learns_and_its_checkpoint_exports_with_no_options(trained, belt_voc,
     ap50 = json.loads(run("eval", path, belt_voc, "--json").stdout)["AP50"]
     assert ap50 > 80
     assert f"AP50 {ap50:.1f}" in log
-    assert_matches(
-        Reference(load_source(str(checkpoint)).model), Detector(path, "cpu"), [scene(99)]
-    )
+    assert_matches(load_source(str(checkpoint)).reference, Detector(path, "cpu"), [scene(99)])
 
 
 def test_a_killed_run_resumes_to_the_same_weights(trained, belt_voc, tmp_path):
@@ -123,7 +123,7 @@ def test_it_trains_under_torchrun(belt_voc, tmp_path):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("Epoch 2") == 1
-    assert load_source(str(output)).class_names == ("bolt", "nut", "washer")
+    assert load_source(str(output)).model.spec.class_names == ("bolt", "nut", "washer")
 
 
 def test_bad_boxes_and_empty_images_give_finite_losses(tmp_path):
@@ -151,7 +151,7 @@ def test_a_pretrained_backbone_trains_and_reloads(backbone, belt_voc, tmp_path):
         1,
     ]
     run("train", belt_voc, "-o", output := tmp_path / "m.safetensors", "--batch-size", 8, *options)
-    spec = from_torchvision(load_source(str(output)).model).spec
+    spec = load_source(str(output)).model.spec
     assert (spec.levels, spec.transform.min_size) == (5, 96)
 
 
@@ -159,7 +159,7 @@ def test_a_model_that_no_checkpoint_could_describe_is_refused_at_the_start(demo_
     demo_model.roi_heads.box_coder.weights = (1, 1, 1, 1)
     for model in (tiny(), demo_model):
         with pytest.raises(FrcnnError, match="--init needs"):
-            start_model(["a"], init=model)
+            start_model(["a"], init=ours_of(model))
 
 
 def test_validation_never_shares_an_image_with_training(material):
@@ -173,7 +173,7 @@ def test_coverage_equals_a_search_of_every_anchor(belt_voc, demo_model):
     from frcnn.models.anchors import measure
     from frcnn.models.boxes import box_iou
 
-    model, grid = from_torchvision(demo_model), coverage.grid_of(demo_model)
+    model, grid = ours_of(demo_model), coverage.grid_of(ours_of(demo_model))
     images = torch.zeros(1, 3, 384, 448)
     anchors = model.rpn.anchors.everywhere(measure(model.features(images)), measure([images]))
     boxes, _ = coverage.resized_boxes(load_dataset(belt_voc), grid.transform)
@@ -191,3 +191,11 @@ def test_suggested_anchors_cover_more_and_can_be_pasted(belt_voc, tmp_path):
     assert json.loads(pasted.stdout)["covered"] == report["suggested"]["covered"]
     assert Image.open(tmp_path / "a.png").size == (320, 240)
     assert coverage.default_grid(Settings()).cells.shape == (5, 3, 4)
+
+
+def test_a_checkpoint_from_the_first_release_gives_its_old_answer_and_resumes(belt_voc, tmp_path):
+    path = shutil.copy(STORED / "trained-format-1.safetensors", tmp_path)
+    detector = torch_detector(load_source(path).model, device="cpu")
+    assert_gives_its_old_answer(detector, "trained-format-1.safetensors")
+    log = run(*words(belt_voc, path, 4), "--resume").stderr
+    assert ("Epoch 3" in log, "Epoch 4" in log) == (False, True)

@@ -13,13 +13,13 @@ from PIL import Image
 from frcnn.core.boxes import Floats, box_iou
 from frcnn.core.errors import FrcnnError
 from frcnn.core.records import dump_record, load_record
-from frcnn.core.spec import FORMAT, Size
+from frcnn.core.spec import Size
 from frcnn.datasets.scenes import made_up_image
 from frcnn.media.images import load_frame
 from frcnn.runtime.backends.base import Backend
 from frcnn.runtime.finish_nms import run_until_settled
 
-METADATA_KEY = "frcnn.probe"
+PROBE_KEY = "frcnn.probe"
 _SAMPLES = 32
 _SCORE_TOLERANCE = {"fp32": 0.005, "fp16": 0.05, "int8": 0.2}
 _MIN_IOU = {"fp32": 0.98, "fp16": 0.85, "int8": 0.5}
@@ -44,11 +44,11 @@ class Probe:
     answers: tuple[Answers, ...]
 
     def to_json(self) -> str:
-        return dump_record(self, FORMAT)
+        return dump_record(self)
 
     @classmethod
     def from_json(cls, text: str, source: object) -> "Probe":
-        return load_record(cls, text, FORMAT, f"The probe in {source}")
+        return load_record(cls, text, f"The probe in {source}")
 
 
 def make_probe(backend: Backend) -> Probe:
@@ -83,8 +83,7 @@ def check_probe(backend: Backend, probe: Probe) -> bool:
             if 2 * (same := near.any(1).sum()) < len(stored):
                 raise FrcnnError(
                     f"The engine gives only {same} of the export's {len(stored)} best {name} on "
-                    "its "
-                    f"probe, so it was not written: try fp32, or another version of TensorRT."
+                    f"its probe, so it was not written: try fp32, or another version of TensorRT."
                 )
     return bool(usable)
 

@@ -1,11 +1,13 @@
 """Finds the layers that may go to int8, and the ranges of the values around them."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
 
-from frcnn.core.contract import Arrays
+from frcnn.export.graph import Graph
+from frcnn.media.images import ImageLike, load_frame
+from frcnn.runtime.backends.cpu.backend import HostBackend
 from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
 from frcnn.runtime.graphs.adapt import adapt_for_cpu
 from frcnn.runtime.graphs.editing import Builder, copy_of, keep_outputs
@@ -51,14 +53,14 @@ def learned_layers(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return layers
 
 
-def calibrate(model: onnx.ModelProto, inputs: Iterable[Arrays]) -> Calibration:
-    """All the `learned_layers`. A range is the mean, over `inputs`, of the lowest and the highest.
+def calibrate(floats: Graph, images: Sequence[ImageLike]) -> Calibration:
+    """All the `learned_layers`. A range is the mean, over `images`, of the lowest and the highest.
 
     The extremes of the extremes would spend the 256 levels on a few outliers.
     """
-    layers = learned_layers(model)
+    layers = learned_layers(floats.proto)
     names = list({name: 0 for node in layers for name in (node.input[0], node.output[0])})
-    watched = copy_of(model)
+    watched = copy_of(floats.proto)
     widen(watched)
     op = Builder(watched.graph, "range")
     ends = [
@@ -68,11 +70,13 @@ def calibrate(model: onnx.ModelProto, inputs: Iterable[Arrays]) -> Calibration:
     watched.graph.node.extend(op.nodes)
     watched.graph.output.add(name=result)
     keep_outputs(watched, [result])
-    run = cpu_runner(adapt_for_cpu(watched))
-    total, count = np.zeros(len(ends)), 0
-    for batch in inputs:
-        total += run(batch)[result]
-        count += 1
-    means = (total / count).reshape(-1, 2).tolist()
+    spec = floats.spec
+    backend = HostBackend(spec, "calibration", cpu_runner(adapt_for_cpu(watched)))
+    total = np.zeros(len(ends))
+    for image in images:
+        frame = load_frame(image, spec.transform.channels)
+        spec.input_size(frame.size)  # Refuses an image that is not the camera's size.
+        total += backend.run([backend.prepare(frame)], None, None)[result]
+    means = (total / len(images)).reshape(-1, 2).tolist()
     ranges = ((name, low, high) for name, (low, high) in zip(names, means, strict=True))
     return Calibration(tuple(node.name for node in layers), tuple(ranges))

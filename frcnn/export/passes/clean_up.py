@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import onnx
 from onnx import helper
 
 from frcnn.core.contract import tensor_types
 from frcnn.core.errors import FrcnnError
-from frcnn.core.spec import METADATA_KEY, ModelSpec
+from frcnn.core.spec import METADATA_KEY
 from frcnn.core.version import __version__
+from frcnn.export.graph import Graph
 from frcnn.export.passes.lowering import expand_pooling
 from frcnn.runtime.graphs.editing import set_metadata
 
@@ -17,11 +17,10 @@ _IR_VERSION = 9  # Nothing here needs a later one, and older runtimes refuse the
 _MAX_BYTES = 2**31 - 2**20
 
 
-def set_spec(model: onnx.ModelProto, spec: ModelSpec) -> None:
-    set_metadata(model, {METADATA_KEY: spec.to_json()})
-
-
-def tidy(model: onnx.ModelProto, spec: ModelSpec) -> None:
+def clean_up(traced: Graph) -> Graph:
+    spec = traced.spec
+    result = traced.copy()
+    model = result.proto
     graph = model.graph
     # The exporter's notes hold stack traces, and with them the paths on the user's machine.
     item: Any
@@ -31,7 +30,7 @@ def tidy(model: onnx.ModelProto, spec: ModelSpec) -> None:
     del graph.value_info[:]
     model.producer_name, model.producer_version = "frcnn", __version__
     model.ir_version = _IR_VERSION
-    set_spec(model, spec)
+    set_metadata(model, {METADATA_KEY: spec.to_json()})
     expand_pooling(model, spec.target)
 
     sizes = spec.input_sizes()
@@ -54,3 +53,4 @@ def tidy(model: onnx.ModelProto, spec: ModelSpec) -> None:
         )
     if sum(len(tensor.raw_data) for tensor in graph.initializer) > _MAX_BYTES:
         raise FrcnnError("The model's weights pass 2 GB, the limit of one ONNX file.")
+    return result

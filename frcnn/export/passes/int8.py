@@ -1,27 +1,22 @@
 """Decides which layers go to int8, and measures the result on images held out for that."""
 
-import dataclasses
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-import onnx
 
 from frcnn.core.boxes import box_iou
-from frcnn.core.contract import Arrays
 from frcnn.core.detections import Detections
 from frcnn.core.errors import FrcnnError
-from frcnn.core.spec import ModelSpec, Target
 from frcnn.evaluation.agreement import RULES, Agreement
-from frcnn.evaluation.gpu_rounding import backend_rounding_as_gpu
+from frcnn.export.graph import Graph
 from frcnn.export.passes.calibration import calibrate
-from frcnn.media.images import ImageLike, load_frame
-from frcnn.runtime.backends.cpu.backend import host_inputs
+from frcnn.media.images import ImageLike
+from frcnn.media.inputs import spread
 from frcnn.runtime.detector import Detector
-from frcnn.runtime.graphs.editing import copy_of
 from frcnn.runtime.graphs.quantize import Calibration, quantize_for_cpu, quantize_for_gpu
-from frcnn.runtime.preprocess import preprocess
 
 MIN_IMAGES, MOST_IMAGES = 4, 256
 _MOST_JUDGED = 32
@@ -29,29 +24,27 @@ _GROUPS = 8
 log = logging.getLogger(__name__)
 
 
-def to_int8(
-    model: onnx.ModelProto, spec: ModelSpec, images: Sequence[ImageLike]
-) -> onnx.ModelProto:
+def to_int8(floats: Graph, images: Sequence[ImageLike]) -> Graph:
     """Calibrates on three quarters of `images`, and reports on the rest."""
     images = spread(images, MOST_IMAGES)
     held_out = spread(images[3::4], _MOST_JUDGED)
     typical = [image for i, image in enumerate(images) if i % 4 != 3]
-    calibration = calibrate(model, graph_inputs(spec, typical))
+    calibration = calibrate(floats, typical)
     trial = spread(typical, _MOST_JUDGED)
-    expected = _detect(model, spec, [*trial, *held_out])
+    expected = _detect(floats, [*trial, *held_out])
 
-    result = quantized(model, calibration, spec.target)
-    if _falls_short(_agreement(result, spec, trial, expected)):
-        groups = _by_sensitivity(model, spec, calibration, trial[:4], expected)
+    result = quantized(floats, calibration)
+    if _falls_short(_agreement(result, trial, expected)):
+        groups = _by_sensitivity(floats, calibration, trial[:4], expected)
         for count in range(1, len(groups)):
             chosen = tuple(name for group in groups[count:] for name in group)
-            result = quantized(model, dataclasses.replace(calibration, layers=chosen), spec.target)
-            if not _falls_short(_agreement(result, spec, trial, expected)):
+            result = quantized(floats, replace(calibration, layers=chosen))
+            if not _falls_short(_agreement(result, trial, expected)):
                 break
         total = len(calibration.layers)
         log.info("%d of %d layers proved sensitive, and stay in float.", total - len(chosen), total)
 
-    agreement = _agreement(result, spec, held_out, expected[len(trial) :])
+    agreement = _agreement(result, held_out, expected[len(trial) :])
     report = f"Against floats, on images that it was not calibrated on: {agreement.summary()}"
     if _falls_short(agreement, standard_errors=2):
         raise FrcnnError(f"{report}. Nothing was written: try more images, or fp16.")
@@ -59,39 +52,20 @@ def to_int8(
     return result
 
 
-def quantized(model: onnx.ModelProto, calibration: Calibration, target: Target) -> onnx.ModelProto:
-    result = copy_of(model)
-    (quantize_for_gpu if target == "gpu" else quantize_for_cpu)(result, calibration)
+def quantized(floats: Graph, calibration: Calibration) -> Graph:
+    result = floats.with_spec(replace(floats.spec, precision="int8"))
+    quantize = quantize_for_gpu if result.spec.target == "gpu" else quantize_for_cpu
+    quantize(result.proto, calibration)
     return result
 
 
-def spread(items: Sequence[ImageLike], most: int) -> list[ImageLike]:
-    """Up to `most` of `items`, evenly spaced."""
-    return (
-        [items[i * len(items) // most] for i in range(most)] if len(items) > most else list(items)
-    )
+def _detect(graph: Graph, images: Sequence[ImageLike]) -> list[Detections]:
+    return Detector.from_backend(graph.backend).predict_batch(images)
 
 
-def graph_inputs(spec: ModelSpec, images: Sequence[ImageLike]) -> Iterator[Arrays]:
-    for image in images:
-        frame = load_frame(image, spec.transform.channels)
-        spec.input_size(frame.size)
-        yield host_inputs(
-            spec, [(preprocess(frame, spec.transform), spec.transform.resized(frame.size))]
-        )
-
-
-def _detect(
-    model: onnx.ModelProto, spec: ModelSpec, images: Sequence[ImageLike]
-) -> list[Detections]:
-    return Detector.from_backend(backend_rounding_as_gpu(model, spec)).predict_batch(images)
-
-
-def _agreement(
-    model: onnx.ModelProto, spec: ModelSpec, images: Sequence[ImageLike], expected: list[Detections]
-) -> Agreement:
+def _agreement(graph: Graph, images: Sequence[ImageLike], expected: list[Detections]) -> Agreement:
     agreement = Agreement(RULES["int8"])
-    for comparison in zip(images, expected, _detect(model, spec, images), strict=False):
+    for comparison in zip(images, expected, _detect(graph, images), strict=False):
         agreement.add(*comparison)
     return agreement
 
@@ -107,8 +81,7 @@ def _falls_short(agreement: Agreement, standard_errors: float = 0) -> bool:
 
 
 def _by_sensitivity(
-    model: onnx.ModelProto,
-    spec: ModelSpec,
+    floats: Graph,
     calibration: Calibration,
     images: Sequence[ImageLike],
     expected: list[Detections],
@@ -116,8 +89,8 @@ def _by_sensitivity(
     """Runs of consecutive layers, those that do the most harm by themselves first."""
 
     def harm(group: list[str]) -> float:
-        only_these = dataclasses.replace(calibration, layers=tuple(group))
-        found = _detect(quantized(model, only_these, spec.target), spec, images)
+        only_these = replace(calibration, layers=tuple(group))
+        found = _detect(quantized(floats, only_these), images)
         return sum(map(_distance, expected, found))
 
     layers = calibration.layers

@@ -10,13 +10,12 @@ import torch
 from onnx import TensorProto
 from onnxscript import ir
 from onnxscript import opset18 as op
-from onnxscript.function_libs.torch_lib.ops.core import aten_div_mode
 from torch import Tensor, nn
 
-from frcnn.core.spec import Target
+from frcnn.core.spec import ModelSpec, Target
 from frcnn.models.barrier import FusionBarrier
 from frcnn.models.faster_rcnn import FasterRCNN
-from frcnn.models.freeze import use_greedy_nms
+from frcnn.models.freeze import with_fixed_shapes
 from frcnn.models.ranking import ParallelRanking
 from frcnn.models.roi_align import Taps
 from frcnn.models.roi_heads import RoIHeads, flat_boxes
@@ -25,23 +24,28 @@ from frcnn.runtime.graphs.editing import attributes
 from frcnn.runtime.graphs.pooling import BinSums, pool_as_chain, pool_in_parts
 
 
-def lower(model: FasterRCNN) -> None:
-    """Change `model` in place. It gives the same results afterwards."""
-    spec, heads = model.spec, model.roi_heads
+def lower(model: FasterRCNN) -> FasterRCNN:
+    """A copy that gives the same results, and shares the learned layers."""
+    spec = model.spec
+    lowered = with_fixed_shapes(model) if spec.target == "gpu" else model.copy_sharing_layers()
+    heads = lowered.roi_heads
     heads.pool.sum_bins = _SumBinsLater()
     if spec.target == "gpu":
-        for module in model.modules():
+        for module in lowered.modules():
             if isinstance(module, FusionBarrier):
                 module.active = True
         pixels = max(map(math.prod, spec.input_sizes()))
         cells = pixels * heads.pool.pooling.scales[0] ** 2
-        model.rpn.rank = ParallelRanking(round(cells * model.rpn.anchors.cell_anchors.shape[1]))
-        return
-    use_greedy_nms(model)
-    # Otherwise padding is rare, and fixed shapes are worth more than skipping it.
-    few_candidates = spec.levels * spec.level_top_n < 3 * spec.proposals.top_n
-    if spec.proposals.score_threshold > 0 or few_candidates:
+        lowered.rpn.rank = ParallelRanking(round(cells * model.rpn.anchors.cell_anchors.shape[1]))
+    elif _padding_is_likely(spec):
         heads.__class__ = _RealProposalsOnly
+    return lowered
+
+
+def _padding_is_likely(spec: ModelSpec) -> bool:
+    """Where proposals are seldom padding, fixed shapes are worth more than skipping those."""
+    few_candidates = spec.levels * spec.level_top_n < 3 * spec.proposals.top_n
+    return spec.proposals.score_threshold > 0 or few_candidates
 
 
 class _SumBinsLater(nn.Module):
@@ -103,11 +107,8 @@ class _RealProposalsOnly(RoIHeads):
         )
 
 
-def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
-    # ONNX's integer division truncates already, and the stock translation goes through floats.
-    if rounding_mode == "trunc" and x.dtype.is_integer():
-        return op.Div(x, op.CastLike(y, x))
-    return aten_div_mode(x, y, rounding_mode)
+def _quotient(a: Any, b: Any) -> Any:
+    return op.Div(a, b)
 
 
 def _constant(values: Any, dtype: Any = np.float32) -> Any:
@@ -130,7 +131,7 @@ def _greedy_keep(boxes: Any, valid: Any, threshold: float) -> Any:
 
 
 TRANSLATIONS: dict[Any, Any] = {
-    torch.ops.aten.div.Tensor_mode: _divide,
+    torch.ops.frcnn.quotient.default: _quotient,
     torch.ops.frcnn.stable_top_k.default: _top_k,
     torch.ops.frcnn.greedy_keep.default: _greedy_keep,
 }

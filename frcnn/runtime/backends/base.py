@@ -39,7 +39,7 @@ class Backend(Protocol):
     ) -> Arrays:
         """Run prepared frames of one padded size. The caller owns the arrays that come back.
 
-        They hold the contract's RESULTS, and its DETAILS too if any status is not zero.
+        They hold the contract's results, and its details too if any status is not zero.
         """
 
     def close(self) -> None: ...

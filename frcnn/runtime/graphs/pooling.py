@@ -13,7 +13,6 @@ import onnx
 from onnx import TensorProto, helper
 
 from frcnn.core.records import dump_record, load_record
-from frcnn.core.spec import FORMAT
 from frcnn.runtime.graphs.editing import Builder, keep_outputs, metadata_of, set_metadata, set_nodes
 
 CHAIN_KEY = "frcnn.bin_sums"
@@ -70,12 +69,12 @@ def pool_as_chain(model: onnx.ModelProto, pool: BinSums) -> None:
     weights_y, weights_x = each_tap(pool.weight_y, pool.weight_x)
     lines = [weighted_sum([features(y, x) for x in xs], weights_x) for y in ys]
     _replace_sums(model, pool, op, weighted_sum(lines, weights_y))
-    set_metadata(model, {CHAIN_KEY: dump_record(pool, FORMAT)})
+    set_metadata(model, {CHAIN_KEY: dump_record(pool)})
 
 
 def find_chain(model: onnx.ModelProto) -> BinSums | None:
     text = metadata_of(model).get(CHAIN_KEY)
-    return load_record(BinSums, text, FORMAT, "The model's note of its RoIAlign") if text else None
+    return load_record(BinSums, text, "The model's note of its RoIAlign") if text else None
 
 
 def pool_in_parts(model: onnx.ModelProto, pool: BinSums, parts: int, *, half: bool = False) -> None:

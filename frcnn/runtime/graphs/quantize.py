@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from onnx import numpy_helper
 
 from frcnn.core.records import dump_record, load_record
-from frcnn.core.spec import FORMAT
 from frcnn.runtime.graphs.editing import (
     Builder,
     attributes,
@@ -68,7 +67,7 @@ def quantize_for_gpu(model: onnx.ModelProto, calibration: Calibration) -> None:
     set_nodes(graph, op.nodes)
     keep_outputs(model)
     model.opset_import[0].version = _FIRST_OPSET_WITH_HALF_SCALES
-    set_metadata(model, {_CALIBRATION_KEY: dump_record(calibration, FORMAT)})
+    set_metadata(model, {_CALIBRATION_KEY: dump_record(calibration)})
 
 
 def quantize_for_cpu(model: onnx.ModelProto, calibration: Calibration) -> None:
@@ -113,7 +112,7 @@ def requantize_for_cpu(model: onnx.ModelProto) -> None:
         else:
             node.input[:] = [originals.get(name, name) for name in node.input]
     keep_outputs(model)
-    quantize_for_cpu(model, load_record(Calibration, text, FORMAT, "The model's calibration"))
+    quantize_for_cpu(model, load_record(Calibration, text, "The model's calibration"))
 
 
 def _unsigned_steps(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from frcnn.core.boxes import Floats
-from frcnn.core.contract import Arrays
+from frcnn.core.contract import Arrays, graph_inputs
 from frcnn.core.errors import FrcnnError
 from frcnn.core.spec import ModelSpec, Size
 from frcnn.media.images import Frame
@@ -16,22 +16,6 @@ from frcnn.runtime.backends.base import Stages, timed
 from frcnn.runtime.preprocess import preprocess
 
 Runner = Callable[[Arrays], Arrays]
-
-
-def host_inputs(
-    spec: ModelSpec,
-    batch: Sequence[tuple[Floats, Size]],
-    suppressed: NDArray[np.int32] | None = None,
-) -> Arrays:
-    """The graph's inputs, from pre-processed images and their sizes before padding."""
-    if suppressed is None:
-        suppressed = np.zeros((len(batch), spec.levels, spec.level_top_n), np.int32)
-    images, sizes = zip(*batch, strict=True)
-    return {
-        "images": np.stack(images) if len(images) > 1 else images[0][None],
-        "sizes": np.array(sizes, np.int32),
-        "suppressed": suppressed,
-    }
 
 
 class HostBackend:
@@ -58,7 +42,7 @@ class HostBackend:
         suppressed: NDArray[np.int32] | None,
         stages: Stages | None,
     ) -> Arrays:
-        inputs = host_inputs(self.spec, batch, suppressed)
+        inputs = graph_inputs(self.spec, batch, suppressed)
         with self._running, timed(stages, "network"):
             return self.runner(inputs)
 

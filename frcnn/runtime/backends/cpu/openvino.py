@@ -5,7 +5,7 @@ import json
 import sys
 from typing import Any
 
-from frcnn.core.contract import INPUTS, OUTPUTS, Arrays, tensor_types
+from frcnn.core.contract import Arrays, input_types, output_types
 from frcnn.core.errors import FrcnnError, require
 from frcnn.runtime.backends.cpu.backend import Runner
 from frcnn.runtime.graphs.pooling import PARTS_KEY
@@ -34,14 +34,14 @@ def openvino_runner(model: OnnxFile, threads: int | None = None) -> Runner:
         "INFERENCE_NUM_THREADS": threads or 0,
         "ENABLE_CPU_PINNING": False,  # Two detectors would pin themselves to the same cores.
     }
-    usual = tensor_types(model.spec, 1, model.spec.typical_input_size())
+    usual = input_types(model.spec)
     network = core.read_model(model.data)
 
     @functools.cache
     def request(fixed: bool) -> Any:
         copy = network.clone()
         if fixed:
-            copy.reshape({name: usual[name].shape for name in INPUTS})
+            copy.reshape({name: kind.shape for name, kind in usual.items()})
             _fuse_pooling(ov, copy, json.loads(model.metadata.get(PARTS_KEY, "[]")))
         return core.compile_model(copy, "CPU", settings).create_infer_request()
 
@@ -55,7 +55,7 @@ def openvino_runner(model: OnnxFile, threads: int | None = None) -> Runner:
             raise FrcnnError(
                 f"OpenVINO cannot run the model ({reason}): try the device cpu:onnxruntime."
             ) from error
-        return {name: outputs[name] for name in OUTPUTS}
+        return {name: outputs[name] for name in output_types(model.spec)}
 
     return run
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core.contract import DETAILS, RESULTS, Arrays
+from frcnn.core.contract import Arrays, detail_types, result_types
 from frcnn.core.errors import FrcnnError
 from frcnn.core.spec import ModelSpec
 from frcnn.media.device_arrays import DeviceArray, describe, gpu_index
@@ -44,6 +44,8 @@ class GpuBackend:
         self.device = f"cuda:{index}"
         self.max_batch = max_batch
         self.always_details = False
+        """Whether to download the details even when no NMS needs finishing."""
+        self._results, self._details = list(result_types(spec)), list(detail_types(spec))
         self._computing = threading.Lock()
         self._suppressed_is_zero = False
         self._lanes: queue.LifoQueue[Lane] = queue.LifoQueue()
@@ -141,12 +143,12 @@ class GpuBackend:
         mark()
         self._graphs.launch(tensors)
         mark()
-        self._buffers.start_download(tensors, RESULTS, stream)
+        self._buffers.start_download(tensors, self._results, stream)
         mark()
-        outputs = self._buffers.finish_download(tensors, RESULTS, stream)
+        outputs = self._buffers.finish_download(tensors, self._results, stream)
         if self.always_details or outputs["status"].any():
-            self._buffers.start_download(tensors, DETAILS, stream)
-            outputs |= self._buffers.finish_download(tensors, DETAILS, stream)
+            self._buffers.start_download(tensors, self._details, stream)
+            outputs |= self._buffers.finish_download(tensors, self._details, stream)
         if stages is not None:
             for name, events in zip(_STAGES, itertools.pairwise(self._marks), strict=True):
                 stages[name] = stages.get(name, 0.0) + call("cuEventElapsedTime", *events)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core.contract import DETAILS, RESULTS, Arrays, TensorType, tensor_types
+from frcnn.core.contract import Arrays, TensorType, input_types, output_types, tensor_types
 from frcnn.core.spec import ModelSpec, Size
 from frcnn.media.device_arrays import DeviceArray
 from frcnn.media.images import Frame
@@ -19,14 +19,15 @@ _ALIGNMENT = 256  # TensorRT's rule for every tensor.
 
 class DeviceTensor(NamedTuple):
     address: int
-    layout: TensorType
+    type: TensorType
+    is_input: bool
 
 
 DeviceTensors = dict[str, DeviceTensor]
 
 
-def _bytes(layout: TensorType) -> int:
-    return math.prod(layout.shape) * np.dtype(layout.dtype).itemsize
+def _bytes(kind: TensorType) -> int:
+    return math.prod(kind.shape) * np.dtype(kind.dtype).itemsize
 
 
 def _aligned(size: int) -> int:
@@ -44,16 +45,17 @@ class NetworkBuffers:
         largest = tensor_types(spec, max_batch, max(spec.input_sizes(), key=math.prod))
         self._offsets: dict[str, int] = {}
         end = 0
-        for name in (*RESULTS, *DETAILS, "suppressed", "sizes", "images"):
+        for name in (*output_types(spec), "suppressed", "sizes", "images"):
             self._offsets[name] = end
             end += _aligned(_bytes(largest[name]))
         self._device = gpu.allocate(end, owner)
         self._host = gpu.allocate_pinned(self._offsets["sizes"], owner)
 
     def tensors(self, batch: int, padded: Size) -> DeviceTensors:
-        shapes = tensor_types(self._spec, batch, padded)
+        inputs = input_types(self._spec, batch, padded)
         return {
-            name: DeviceTensor(self._device + self._offsets[name], shapes[name]) for name in shapes
+            name: DeviceTensor(self._device + self._offsets[name], kind, name in inputs)
+            for name, kind in (inputs | output_types(self._spec, batch)).items()
         }
 
     def upload(self, name: str, values: NDArray[np.int32], stream: int) -> None:
@@ -64,7 +66,7 @@ class NetworkBuffers:
 
     def start_download(self, tensors: DeviceTensors, names: Sequence[str], stream: int) -> None:
         start = self._offsets[names[0]]
-        size = self._offsets[names[-1]] + _bytes(tensors[names[-1]].layout) - start
+        size = self._offsets[names[-1]] + _bytes(tensors[names[-1]].type) - start
         call(
             "cuMemcpyDtoHAsync", self._host[start:].ctypes.data, self._device + start, size, stream
         )
@@ -72,13 +74,13 @@ class NetworkBuffers:
     def finish_download(self, tensors: DeviceTensors, names: Sequence[str], stream: int) -> Arrays:
         call("cuStreamSynchronize", stream)
         return {
-            name: np.ndarray(*tensors[name].layout, self._host.data, self._offsets[name]).copy()
+            name: np.ndarray(*tensors[name].type, self._host.data, self._offsets[name]).copy()
             for name in names
         }
 
 
 class Lane:
-    """A way up for host frames: pinned memory, its twin on the GPU, and a stream between them."""
+    """What one call needs to upload its frames: pinned memory, GPU memory and a stream."""
 
     def __init__(self, gpu: Gpu, owner: ExitStack) -> None:
         self._gpu = gpu

@@ -36,7 +36,7 @@ class GraphCache:
 
     def launch(self, tensors: DeviceTensors) -> None:
         """Queue one run. All earlier ones must have finished."""
-        shape = tensors["images"].layout.shape
+        shape = tensors["images"].type.shape
         self._count(shape)
         if shape not in self._graphs and self._uses[shape] > 1 and self._make_room_for(shape):
             with ExitStack() as owner:

@@ -1,6 +1,6 @@
 """Runs a graph on a GPU with ONNX Runtime's CUDA provider."""
 
-import importlib
+import importlib.util
 import itertools
 import sys
 from collections.abc import Callable
@@ -10,7 +10,6 @@ from typing import Any
 
 import onnx
 
-from frcnn.core.contract import INPUTS
 from frcnn.core.errors import FrcnnError, install_hint
 from frcnn.runtime.backends.cpu.onnx_runtime import call_onnxruntime, import_onnxruntime
 from frcnn.runtime.backends.cuda.buffers import DeviceTensors
@@ -81,8 +80,8 @@ class CudaNetwork:
 
     def _bind(self, tensors: DeviceTensors, graph_id: int) -> Launch:
         binding = self._session.io_binding()
-        for name, (address, (shape, dtype)) in tensors.items():
-            bind = binding.bind_input if name in INPUTS else binding.bind_output
+        for name, (address, (shape, dtype), is_input) in tensors.items():
+            bind = binding.bind_input if is_input else binding.bind_output
             bind(name, "cuda", self._gpu.index, dtype, shape, address)
         options = self._ort.RunOptions()
         options.add_run_config_entry("gpu_graph_id", str(graph_id))

@@ -7,7 +7,6 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from frcnn.core.contract import INPUTS
 from frcnn.core.errors import FrcnnError, install_hint, require
 from frcnn.core.files import CacheEntry
 from frcnn.runtime.backends.cuda.buffers import DeviceTensors
@@ -134,13 +133,13 @@ class TensorRtNetwork:
         return self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
 
     def _bind(self, context: Any, tensors: DeviceTensors) -> None:
-        profile = self._profile_for(tensors["images"].layout.shape)
+        profile = self._profile_for(tensors["images"].type.shape)
         if context.active_optimization_profile != profile:
             chosen = context.set_optimization_profile_async(profile, self._stream)
             self._check(chosen, f"choose profile {profile}")
-        for name, (address, layout) in tensors.items():
-            if name in INPUTS:
-                self._check(context.set_input_shape(name, layout.shape), f"take {layout.shape}")
+        for name, (address, (shape, _), is_input) in tensors.items():
+            if is_input:
+                self._check(context.set_input_shape(name, shape), f"take {shape}")
             self._check(context.set_tensor_address(name, address), f"bind {name}")
         context.set_device_memory(self._activations, self._activation_bytes)
 

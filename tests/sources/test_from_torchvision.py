@@ -12,15 +12,14 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import MultiScaleRoIAlign
 
 from frcnn import Detector, FrcnnError
+from frcnn.evaluation.agreement import measure_agreement
 from frcnn.models import roi_heads
-from frcnn.models.freeze import freeze
-from frcnn.models.settings import Settings, apply_settings
+from frcnn.models.freeze import freeze, with_fixed_shapes
 from frcnn.runtime.backends.cpu.backend import HostBackend
-from frcnn.sources.from_torchvision import from_torchvision
-from frcnn.sources.reference import Reference
+from frcnn.sources.source import from_model, from_torchvision
 from frcnn.sources.torch_detector import _runner, torch_detector
-from tests.helpers import assert_matches, scene
-from tests.torch_helpers import one_map_backbone, tiny
+from tests.helpers import assert_matches, assert_same, scene
+from tests.torch_helpers import one_map_backbone, ours_of, reference_of, tiny
 
 IMAGES = [scene(0, (120, 160)), scene(1, (200, 131))]
 
@@ -45,20 +44,13 @@ def fpn(name="resnet18", **options):
     )
 
 
-def with_settings(model, **settings):
-    apply_settings(model, Settings(**settings))
-    return model
-
-
 FIVE = ((8,), (16,), (32,), (64,), (128,))
 MODELS = {
     "ResNet-101, custom anchors": lambda: tiny(fpn("resnet101"), sizes=FIVE),
     "a pyramid that skips a stride": lambda: tiny(fpn(returned_layers=[1, 3]), sizes=FIVE[:3]),
-    "the finest level dropped": lambda: with_settings(tiny(fpn(), sizes=FIVE), drop_levels=1),
     "one class": lambda: tiny(classes=1),
     "fixed_size": lambda: tiny(fixed_size=(150, 90)),
     "no padding": lambda: tiny(size_divisible=1),
-    "no resizing": lambda: with_settings(tiny(), resize=False, max_size=256),
     "other thresholds": lambda: tiny(
         rpn_score_thresh=0.6, rpn_nms_thresh=0.4, box_score_thresh=0.2, box_nms_thresh=0.8
     ),
@@ -71,7 +63,60 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_it_matches_torchvision(name):
     model = MODELS[name]()
-    assert_matches(Reference(model), torch_detector(model, device="cpu"), IMAGES)
+    assert_matches(reference_of(model), torch_detector(ours_of(model), device="cpu"), IMAGES)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_reference_made_from_our_model_is_the_model_that_it_came_from(name):
+    source = from_torchvision(MODELS[name]())
+    rebuilt = from_model(source.model).reference
+    assert_same(rebuilt.predict(IMAGES[1]), source.reference.predict(IMAGES[1]))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "options"),
+    [
+        ({"min_size": 64, "max_size": 99}, {"min_size": 64, "max_size": 99}),
+        ({"proposals": 9}, {"rpn_post_nms_top_n_test": 9}),
+        ({"level_proposals": 9}, {"rpn_pre_nms_top_n_test": 9}),
+        ({"rpn_nms_threshold": 0.2}, {"rpn_nms_thresh": 0.2}),
+        ({"rpn_score_threshold": 0.9}, {"rpn_score_thresh": 0.9}),
+        ({"nms_threshold": 0.1}, {"box_nms_thresh": 0.1}),
+        ({"score_threshold": 0.4}, {"box_score_thresh": 0.4}),
+        ({"max_detections": 3}, {"box_detections_per_img": 3}),
+        ({"image_mean": (0.1,), "image_std": (1,)}, {"image_mean": [0.1], "image_std": [1]}),
+        ({"anchor_sizes": ((9, 50),)}, {"sizes": ((9, 50),)}),
+        ({"aspect_ratios": (0.3, 1.1, 7)}, {"ratios": (0.3, 1.1, 7)}),
+        ({"sampling_ratio": 1}, {"pool": MultiScaleRoIAlign(["0"], 7, 1)}),
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_a_setting_does_what_torchvisions_option_does(overrides, options):
+    source, theirs = from_torchvision(model := tiny()), tiny(**options)
+    theirs.load_state_dict(model.state_dict())
+    before = source.reference.predict(IMAGES[0])
+    changed = source.with_settings(overrides)
+    for candidate in (torch_detector(changed.model, device="cpu"), changed.reference):
+        assert_matches(reference_of(theirs), candidate, IMAGES)
+    assert before.scores.tolist() != changed.reference.predict(IMAGES[0]).scores.tolist()
+    assert_same(source.reference.predict(IMAGES[0]), before)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [{"drop_levels": 1}, {"resize": False, "max_size": 256}, {"norm_eps": 0.1}],
+    ids=str,
+)
+def test_settings_that_torchvision_has_no_option_for_match_its_code(overrides):
+    source = from_torchvision(tiny(fpn(), sizes=FIVE))
+    changed = source.with_settings(overrides)
+    assert_matches(changed.reference, torch_detector(changed.model, device="cpu"), IMAGES)
+    assert not measure_agreement(source.reference, changed.reference, IMAGES, "fp32").holds
+
+
+def test_an_option_can_mend_a_value_that_would_be_refused():
+    model = tiny(rpn_pre_nms_top_n_test=6000, pool=MultiScaleRoIAlign(["0"], 7, 0))
+    assert ours_of(model, level_proposals=500, sampling_ratio=2).spec.level_top_n == 500
 
 
 @pytest.mark.parametrize("channels", [1, 4])
@@ -79,18 +124,18 @@ def test_other_numbers_of_channels_are_all_used(channels):
     model = tiny(channels=channels)
     pixels = np.dstack([IMAGES[0], IMAGES[0][::-1, :, 0]])[..., -channels:]
     expected = model([torch.from_numpy(pixels.copy()).permute(2, 0, 1) / 255])[0]
-    found = torch_detector(model, device="cpu").predict(pixels)
+    found = torch_detector(ours_of(model), device="cpu").predict(pixels)
     np.testing.assert_allclose(found.boxes, expected["boxes"].detach(), atol=0.01)
     if channels == 4:
         with pytest.raises(FrcnnError, match="takes 4 channels"):
-            torch_detector(model, device="cpu").predict(IMAGES[0])
+            torch_detector(ours_of(model), device="cpu").predict(IMAGES[0])
 
 
 @pytest.mark.parametrize(("rounds", "candidates"), [(1, 1024), (24, 100)])
 def test_the_host_finishes_an_nms_that_hit_its_bounds(rounds, candidates, monkeypatch):
     monkeypatch.setattr(roi_heads, "NMS_CANDIDATES", candidates)
     model = tiny(classes=12, box_nms_thresh=0.2, rpn_nms_thresh=0.3)
-    ours = freeze(from_torchvision(model), "fp32")
+    ours = with_fixed_shapes(freeze(ours_of(model), "fp32"))
     ours.rpn.nms.rounds = ours.roi_heads.nms.rounds = rounds
     run, statuses = _runner(ours), []
 
@@ -100,23 +145,23 @@ def test_the_host_finishes_an_nms_that_hit_its_bounds(rounds, candidates, monkey
         return outputs
 
     detector = Detector.from_backend(HostBackend(ours.spec, "test", watched))
-    assert assert_matches(Reference(model), detector, IMAGES).share == 1
+    assert assert_matches(reference_of(model), detector, IMAGES).share == 1
     assert statuses == ([3, 2] if rounds == 1 else [2]) * 2
 
 
 def test_parameters_keep_torchvisions_names(demo_model):
-    assert list(from_torchvision(demo_model).state_dict()) == list(demo_model.state_dict())
+    assert list(ours_of(demo_model).state_dict()) == list(demo_model.state_dict())
 
 
 def test_scales_that_torchvision_cached_from_a_strip_are_not_used(demo_model):
-    reference = Reference(demo_model)
+    reference = reference_of(demo_model)
     demo_model([torch.rand(3, 30, 2000)])
-    assert_matches(reference, torch_detector(demo_model, device="cpu"), [scene()])
+    assert_matches(reference, torch_detector(ours_of(demo_model), device="cpu"), [scene()])
 
 
 def test_a_mask_rcnn_gives_its_boxes():
     model = get_model("maskrcnn_resnet50_fpn", weights_backbone=None, num_classes=3, min_size=64)
-    assert from_torchvision(model).spec.class_names == ("1", "2")
+    assert ours_of(model).spec.class_names == ("1", "2")
     assert model.roi_heads.has_mask()
 
 

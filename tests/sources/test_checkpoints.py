@@ -17,14 +17,14 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from frcnn import FrcnnError
 from frcnn.cli.options import class_names
-from frcnn.models.settings import DEFAULTS, STOCK, Settings, read_settings
 from frcnn.sources.load import load_source
-from frcnn.sources.reference import Reference
+from frcnn.sources.presets import DEFAULTS, STOCK
 from frcnn.sources.torch_detector import torch_detector
+from frcnn.sources.unpickle import load_inert
 from tests.helpers import STORED, assert_matches, assert_same, run, scene
-from tests.torch_helpers import enliven, stock
+from tests.torch_helpers import enliven, ours_of, reference_of, stock
 
-SMALL = Settings(min_size=96, max_size=160, proposals=30)
+SMALL = {"min_size": 96, "max_size": 160, "proposals": 30}
 OPTIONS = {"min_size": 96, "max_size": 160, "rpn_post_nms_top_n_test": 30}
 IMAGE = scene(0, (120, 160))
 
@@ -89,16 +89,14 @@ def load(path, **options):
 @pytest.mark.parametrize("arch", [*STOCK, "resnet18"])
 def test_every_kind_of_checkpoint_matches_torchvision(arch, tmp_path):
     model = stock(arch, **OPTIONS) if arch in STOCK else resnet18()
-    reference, path = Reference(model), tmp_path / "checkpoint"
-    expected = reference.predict(IMAGE)
+    reference, path = reference_of(model), tmp_path / "checkpoint"
+    expected, settings = reference.predict(IMAGE), ours_of(model).design.settings
     for write in WRITERS.values():
         write(model.state_dict(), path)
-        loaded = load_source(
-            str(path), SMALL, arch=arch if arch in STOCK else next(iter(STOCK))
-        ).model
-        assert read_settings(loaded) == read_settings(model)
-        assert_same(Reference(loaded).predict(IMAGE), expected, 1e-3)
-    assert_matches(reference, torch_detector(loaded, device="cpu"), [IMAGE])
+        loaded = load_source(str(path), STOCK.get(arch, DEFAULTS) | SMALL)
+        assert loaded.model.design.settings == settings
+        assert_same(loaded.reference.predict(IMAGE), expected, 1e-3)
+    assert_matches(reference, torch_detector(loaded.model, device="cpu"), [IMAGE])
 
 
 def test_the_tutorials_one_map_mobilenet_is_rebuilt(tmp_path):
@@ -108,10 +106,8 @@ def test_the_tutorials_one_map_mobilenet_is_rebuilt(tmp_path):
     anchors = AnchorGenerator(((32, 64, 128, 256, 512),), ((0.5, 1, 2),))
     model = enliven(FasterRCNN(backbone, 2, rpn_anchor_generator=anchors, **OPTIONS))
     torch.save(model.state_dict(), path := tmp_path / "m.pth")
-    loaded = load_source(
-        str(path), DEFAULTS | SMALL | Settings(anchor_sizes=((32, 64, 128, 256, 512),))
-    )
-    assert_matches(Reference(model), Reference(loaded.model), [IMAGE])
+    loaded = load_source(str(path), DEFAULTS | SMALL | {"anchor_sizes": ((32, 64, 128, 256, 512),)})
+    assert_matches(reference_of(model), loaded.reference, [IMAGE])
 
 
 def test_half_weights_and_mask_heads_are_taken_for_their_boxes(tmp_path, caplog):
@@ -137,8 +133,12 @@ def test_of_two_sets_of_weights_it_says_which_it_took(tmp_path, weights, caplog)
 def test_class_names_come_from_the_file_unless_they_are_given(tmp_path, weights):
     data = {"CLASSES": ["__background__", "a", "b", "c"]}
     torch.save({"model_state_dict": weights, "data": data}, path := tmp_path / "m.pth")
-    assert load(path).class_names == ("a", "b", "c")
-    assert load(path, class_names=["background", "x", "y", "z"]).class_names == ("x", "y", "z")
+    assert load(path).model.spec.class_names == ("a", "b", "c")
+    assert load(path, class_names=["background", "x", "y", "z"]).model.spec.class_names == (
+        "x",
+        "y",
+        "z",
+    )
     assert "--min-size 640" in run("export", path, "-o", tmp_path / "m.onnx", code=1).stderr
 
 
@@ -173,12 +173,13 @@ class Payload:
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-def test_loading_never_runs_a_pickles_code(tmp_path, weights, zipped):
+def test_loading_never_runs_a_pickles_code(tmp_path, weights, zipped, monkeypatch):
+    monkeypatch.delattr(torch, "load")  # So that nothing rests on what it does with its options.
     path, trap = tmp_path / "m.pth", tmp_path / "ran"
     torch.save(
         {"model": weights, "x": Payload(str(trap))}, path, _use_new_zipfile_serialization=zipped
     )
-    assert isinstance(load(path).model, FasterRCNN)
+    assert load(path).model.spec.levels == 5
     assert not trap.exists()
 
 
@@ -190,8 +191,8 @@ def test_a_whole_pickled_model_gets_the_two_lines_that_save_its_weights(
     with pytest.raises(FrcnnError, match="whole pickled model") as caught:
         load("whole.pth")
     exec("\n".join(map(str.strip, str(caught.value).splitlines()[-2:])), {"torch": torch})
-    loaded = load_source("weights.pth", read_settings(demo_model)).model
-    assert_same(Reference(loaded).predict(IMAGE), Reference(demo_model).predict(IMAGE), 1e-4)
+    loaded = load_source("weights.pth", vars(ours_of(demo_model).design.settings))
+    assert_same(loaded.reference.predict(IMAGE), reference_of(demo_model).predict(IMAGE), 1e-4)
 
 
 def test_bad_checkpoints_are_named(tmp_path, weights):
@@ -217,8 +218,8 @@ def test_a_stored_format_1_checkpoint_still_opens(tmp_path, demo_model):
         demo_model.state_dict(), path := tmp_path / "m.safetensors", {"frcnn.checkpoint": header}
     )
     loaded = load_source(str(path))
-    assert loaded.class_names == ("washer", "nut", "bolt")
-    assert_same(Reference(loaded.model).predict(IMAGE), Reference(demo_model).predict(IMAGE), 1e-4)
+    assert loaded.model.spec.class_names == ("washer", "nut", "bolt")
+    assert_same(loaded.reference.predict(IMAGE), reference_of(demo_model).predict(IMAGE), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -234,10 +235,22 @@ def test_functions_in_files_and_modules_are_sources(tmp_path):
     code = "from beside_it import demo\ndef build(): return demo()\ndef broken(): 1 / 0"
     (path := tmp_path / "model.py").write_text(code)
     for source in (f"{path}:build", "frcnn.sources.demo:demo"):
-        assert isinstance(load_source(source).model, FasterRCNN)
+        assert load_source(source).model.spec.levels == 4
     problems = {"broken": "ZeroDivisionError", "absent": "no function named absent"}
     for function, message in problems.items():
         with pytest.raises(FrcnnError, match=message):
             load_source(f"{path}:{function}")
     with pytest.raises(FrcnnError, match="expected a checkpoint file"):
         load_source("resnet")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_tensors_are_read_as_pytorch_reads_them(tmp_path, zipped):
+    whole = torch.randn(6, 8)
+    saved = {
+        "views": [whole, whole[2:, ::3].T, whole[0, 0], torch.zeros(0, 3)],
+        "types": [whole.to(getattr(torch, x)) for x in "half bfloat16 double int64 int32".split()],
+        "parameter": nn.Parameter(whole * 2),
+    }
+    torch.save(saved, path := tmp_path / "m.pth", _use_new_zipfile_serialization=zipped)
+    torch.testing.assert_close(load_inert(path), torch.load(path), rtol=0, atol=0)

@@ -12,9 +12,9 @@ import torch
 
 from frcnn.runtime.backends.cuda import graph_cache
 from frcnn.sources import torch_detector as backend
-from frcnn.sources.reference import Reference
 from frcnn.sources.torch_detector import TorchNetwork, torch_detector
 from tests.helpers import assert_matches, scene
+from tests.torch_helpers import ours_of, reference_of
 
 fake_gpu = pytest.importorskip("tests.runtime.fake_gpu")
 
@@ -60,15 +60,15 @@ def graphs(monkeypatch, gpu):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_plain_runs_and_graphs_match_torchvision(graphs, demo_model, precision):
     images = [scene(seed, size) for seed, size in enumerate([(240, 320), (300, 200)] * 3)]
-    with torch_detector(demo_model, device="cuda", precision=precision) as detector:
+    with torch_detector(ours_of(demo_model), device="cuda", precision=precision) as detector:
         assert detector.backend.name == "torch-cuda"
-        assert_matches(Reference(demo_model), detector, images, precision)
+        assert_matches(reference_of(demo_model), detector, images, precision)
     assert [graph.replay.call_count for graph in graphs] == [2, 2]
 
 
 def test_no_graph_is_reset_while_others_are_in_use(graphs, demo_model, monkeypatch):
     monkeypatch.setattr(graph_cache, "MAX_GRAPHS", 1)
-    with torch_detector(demo_model, device="cuda") as detector:
+    with torch_detector(ours_of(demo_model), device="cuda") as detector:
         for size in [(64, 448)] * 2 + [(96, 448)] * 15:
             detector.predict(scene(0, size))
         (graph,) = graphs

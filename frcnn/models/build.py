@@ -1,0 +1,176 @@
+"""Builds our model from layers and a design, or says why the two do not fit."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from frcnn.core.errors import FrcnnError, first_line
+from frcnn.core.settings import Overrides, deal_sizes
+from frcnn.core.spec import ModelSpec, Selection, Size, Transform, size_text
+from frcnn.models.anchors import Anchors, cell_anchors
+from frcnn.models.batch_norm import batch_norms
+from frcnn.models.design import Design, Layers
+from frcnn.models.faster_rcnn import FasterRCNN, named_maps
+from frcnn.models.roi_align import Pooling, RoIAlign
+from frcnn.models.roi_heads import RoIHeads
+from frcnn.models.rpn import RegionProposalNetwork
+
+
+@torch.no_grad()
+def build_model(layers: Layers, design: Design) -> FasterRCNN:
+    """A model in evaluation mode. It shares `layers`, unless the design changes their eps."""
+    layers = _with_norm_eps(Layers(*(layer.eval() for layer in layers)), design.settings.norm_eps)
+    transform = make_transform(design, layers.backbone)
+    size = transform.input_size(transform.photo_size())
+    all_maps = _feature_maps(layers.backbone, transform.channels, size)
+    design = _with_anchors(design, layers.rpn_head, list(all_maps.values()))
+    settings, dropped = design.settings, design.settings.drop_levels or 0
+    if dropped >= len(all_maps):
+        raise FrcnnError(f"Cannot drop {dropped} of the model's {len(all_maps)} feature maps.")
+    maps = dict(list(all_maps.items())[dropped:])
+    pool = RoIAlign(_pooling(design, maps, size))
+    classes = _class_count(layers, list(maps.values())[pool.maps[0]], design.pooled_size)
+
+    proposals = min(settings.proposals, settings.level_proposals * len(maps))
+    spec = ModelSpec(
+        transform=transform,
+        class_names=_class_names(design.class_names, classes),
+        levels=len(maps),
+        level_top_n=settings.level_proposals,
+        proposals=Selection(
+            score_threshold=float(settings.rpn_score_threshold),
+            nms_threshold=float(settings.rpn_nms_threshold),
+            top_n=proposals,
+        ),
+        detections=Selection(
+            score_threshold=float(settings.score_threshold),
+            nms_threshold=float(settings.nms_threshold),
+            top_n=min(settings.max_detections, proposals * classes),
+        ),
+    )
+    assert design.cell_anchors
+    anchors = Anchors(torch.stack(design.cell_anchors[dropped:]))
+    rpn = RegionProposalNetwork(
+        layers.rpn_head, anchors, design.rpn_coder, spec.proposals, min_side=design.rpn_min_side
+    )
+    heads = RoIHeads(pool, layers.box_head, layers.box_predictor, design.box_coder, spec)
+    return FasterRCNN(layers.backbone, rpn, heads, design, spec).eval()
+
+
+def with_settings(model: FasterRCNN, overrides: Overrides) -> FasterRCNN:
+    return build_model(model.layers, model.design.with_settings(overrides))
+
+
+def make_transform(design: Design, backbone: nn.Module | None = None) -> Transform:
+    settings = design.settings
+    mean, std = (tuple(map(float, v)) for v in (settings.image_mean, settings.image_std))
+    modules = backbone.modules() if backbone else ()
+    first = next((m for m in modules if isinstance(m, nn.Conv2d)), None)
+    channels = max(len(mean), len(std))
+    if channels == 1 and first is not None and first.in_channels <= 4:
+        channels = first.in_channels  # One mean and std, broadcast over the channels.
+    return Transform(
+        min_size=settings.min_size if settings.resize else None,
+        max_size=settings.max_size,
+        fixed_size=design.fixed_size,
+        size_divisible=design.size_divisible,
+        mean=mean * channels if len(mean) == 1 else mean,
+        std=std * channels if len(std) == 1 else std,
+    )
+
+
+def _with_norm_eps(layers: Layers, eps: float | None) -> Layers:
+    if eps is None or all(norm.eps == eps for norm in batch_norms(*layers)):
+        return layers
+    layers = copy.deepcopy(layers)
+    for norm in batch_norms(*layers):
+        norm.eps = eps
+    return layers
+
+
+def _feature_maps(backbone: nn.Module, channels: int, size: Size) -> dict[str, Tensor]:
+    try:
+        return named_maps(backbone, torch.zeros(1, channels, *size))
+    except Exception as error:
+        raise FrcnnError(
+            f"The backbone fails on a {size_text(size)} input with {channels} channels "
+            f"(the length of image_mean): {first_line(error)}."
+        ) from error
+
+
+def _with_anchors(design: Design, rpn_head: nn.Module, maps: Sequence[Tensor]) -> Design:
+    """The design, with a group of sizes and the anchors themselves for each map."""
+    settings, levels = design.settings, len(maps)
+    predicted = rpn_head([maps[-1]] * levels)[0][0].shape[1]
+    ratios = design.ratios_by_map or (settings.aspect_ratios,) * levels
+    sizes = deal_sizes(settings.anchor_sizes, levels, one_a_map=predicted == len(ratios[0]))
+    groups = len(design.cell_anchors or sizes)
+    if groups != levels:
+        raise FrcnnError(
+            f"The anchor sizes make {groups} groups, and the model has {levels} feature maps: "
+            f"give one group for each map."
+        )
+    cells = design.cell_anchors or tuple(map(cell_anchors, sizes, ratios))
+    for cell in cells:
+        if len(cell) != predicted:
+            raise FrcnnError(
+                f"The anchor generator makes {len(cell)} anchors a cell (sizes x ratios), "
+                f"and the RPN head predicts {predicted}: they must be equal."
+            )
+    return replace(design, settings=replace(settings, anchor_sizes=sizes), cell_anchors=cells)
+
+
+def _pooling(design: Design, maps: dict[str, Tensor], size: Size) -> Pooling:
+    samples = design.settings.sampling_ratio
+    if samples < 1:
+        raise FrcnnError(
+            f"box_roi_pool has sampling_ratio={samples}, which makes the work depend "
+            f"on each box's size: frcnn needs a fixed one, such as torchvision's default of 2."
+        )
+    used = {i: x for i, (name, x) in enumerate(maps.items()) if name in design.pooled_maps}
+    scales = tuple(2.0 ** round(math.log2(x.shape[-2] / size[0])) for x in used.values())
+    if not used or scales[0] < scales[-1]:
+        raise FrcnnError(
+            f"box_roi_pool's featmap_names {list(design.pooled_maps)} must name some of the "
+            f"backbone's maps {list(maps)}, and those must come finest first."
+        )
+    return Pooling(
+        maps=tuple(used),
+        scales=scales,
+        output_size=design.pooled_size,
+        sampling_ratio=samples,
+        canonical_scale=design.settings.canonical_scale,
+        canonical_level=design.canonical_level,
+    )
+
+
+def _class_count(layers: Layers, feature: Tensor, pooled_size: Size) -> int:
+    pooled = torch.zeros(2, feature.shape[1], *pooled_size)
+    try:
+        logits, deltas = layers.box_predictor(layers.box_head(pooled))
+    except Exception as error:
+        raise FrcnnError(
+            f"The box head fails on pooled features of shape {tuple(pooled.shape[1:])}: "
+            f"{first_line(error)}."
+        ) from error
+    if logits.shape[1] < 2 or deltas[0].numel() != 4 * logits.shape[1]:
+        raise FrcnnError(
+            f"The box predictor gives {logits.shape[1]} scores and {deltas[0].numel()} deltas: "
+            f"expected the background and at least one class, with four deltas for each."
+        )
+    return int(logits.shape[1]) - 1
+
+
+def _class_names(names: Sequence[str] | None, classes: int) -> tuple[str, ...]:
+    if names is None:
+        return tuple(str(label) for label in range(1, classes + 1))
+    if len(names) != classes:
+        raise FrcnnError(
+            f"The model has {classes} classes besides the background, so it needs {classes} "
+            f"class names, and got {len(names)}."
+        )
+    return tuple(map(str, names))

@@ -1,0 +1,41 @@
+"""A model of ours, with the framework's own code to compare it with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from frcnn.core.errors import FrcnnError
+from frcnn.core.settings import Overrides
+from frcnn.models.build import build_model, with_settings
+from frcnn.models.faster_rcnn import FasterRCNN
+from frcnn.sources.from_torchvision import private_copy, read_design, read_layers
+from frcnn.sources.reference import Reference
+from frcnn.sources.to_torchvision import to_torchvision
+
+
+@dataclass(frozen=True)
+class Source:
+    model: FasterRCNN
+    reference: Reference
+
+    def with_settings(self, overrides: Overrides) -> "Source":
+        return from_model(with_settings(self.model, overrides)) if overrides else self
+
+
+def from_model(model: FasterRCNN) -> Source:
+    """The reference is torchvision's code around the same layers, given the same design."""
+    return Source(model, Reference(to_torchvision(model), model.spec))
+
+
+def from_torchvision(
+    model: nn.Module, class_names: Sequence[str] | None = None, overrides: Overrides | None = None
+) -> Source:
+    """`model` is copied. With no `overrides`, that copy is the reference, just as it is."""
+    if isinstance(class_names, str):
+        raise FrcnnError(f"Expected a list of class names, got one string: {class_names!r:.40}.")
+    theirs = private_copy(model)
+    names = None if class_names is None else tuple(class_names)
+    design = replace(read_design(theirs), class_names=names).with_settings(overrides or {})
+    ours = build_model(read_layers(theirs), design)
+    return from_model(ours) if overrides else Source(ours, Reference(theirs, ours.spec))
