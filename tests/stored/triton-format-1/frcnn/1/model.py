@@ -1,0 +1,1 @@
+from frcnn.runtime.serving import TritonPythonModel
