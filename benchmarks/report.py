@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from frcnn.evaluation.plots import chart, plot_bars
+from frcnn.evaluation.plots import chart, chart_output, plot_bars
 
 ROOT = Path(__file__).parent.parent
 
@@ -70,7 +70,9 @@ def main() -> None:
     for page, full in PAGES.items():
         page.write_text(filled(page, full=full), encoding="utf-8")
     panels = [(r["device"], name, m) for r in load() for name, m in r["models"].items()]
-    with chart(ROOT / "docs/speed.png", len(panels), size=(5.2, 3.4)) as row_of_axes:
+    with chart(
+        chart_output(ROOT / "docs/speed.png", force=True), len(panels), size=(5.2, 3.4)
+    ) as row_of_axes:
         for axes, (device, name, model) in zip(row_of_axes, panels, strict=True):
             rows = timed(model)
             names = [f"{row['route']}, {row['precision']}" for row in rows]

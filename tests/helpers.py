@@ -2,12 +2,15 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from xml.sax.saxutils import escape
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 
 from frcnn.cli import main
@@ -29,14 +32,16 @@ def scene(seed=0, size=(480, 640)):
 def run(*words, code=0):
     """Run a command in this process. Whatever the outcome, it must not be a traceback."""
     result = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
+    assert result.exit_code == code, result.output[-1500:]
     return result
 
 
 def start(*words, **options):
     """Start a command in a process of its own."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([*FRCNN, *map(str, words)], **pipes | options)
+    # A test runner that was started in the background ignores Ctrl-C, and so would its children.
+    hears = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    return subprocess.Popen([*FRCNN, *map(str, words)], **pipes | hears | options)
 
 
 def records(text):
@@ -106,3 +111,11 @@ def stored_repository(folder):
     repository = shutil.copytree(STORED / "triton-format-1", folder / "repository")
     shutil.copy(STORED_ONNX, repository / "frcnn/1/model.onnx")
     return repository
+
+
+def wait_for_lines(path, count):
+    for _ in range(3000):
+        if path.exists() and path.read_text().count("\n") >= count:
+            return
+        time.sleep(0.02)
+    pytest.fail(f"{path} never had {count} lines")

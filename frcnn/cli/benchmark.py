@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from frcnn.cli import options
+from frcnn.core.outputs import check_outputs
 
 if TYPE_CHECKING:
     from frcnn.evaluation.latency import Timing
@@ -31,23 +32,30 @@ _MOST_IMAGES = 16
 )
 @options.as_json
 @options.plot
+@options.force
 @options.source
 def command(
-    model: str, inputs: tuple[str, ...], as_json: bool, plot: Path | None, **settings: Any
+    model: str,
+    inputs: tuple[str, ...],
+    as_json: bool,
+    plot: Path | None,
+    force: bool,
+    **settings: Any,
 ) -> None:
     """Time models from pixels to boxes, after warm-up.
 
     A MODEL is an ONNX file, an engine, or a SOURCE, which runs in PyTorch. With no IMAGES, it
     uses a generated scene.
     """
-    from frcnn.evaluation.plots import chart, check_plot, plot_bars
+    from frcnn.evaluation.plots import chart, chart_output, plot_bars
     from frcnn.media.inputs import IMAGE_SUFFIXES, find_images
     from frcnn.runtime.machine import describe_machine
 
-    check_plot(plot)
     named = [x for x in inputs if Path(x).is_dir() or Path(x).suffix.lower() in IMAGE_SUFFIXES]
     models = [model, *(x for x in inputs if x not in named)]
-    files = find_images(named)[:_MOST_IMAGES]
+    found, figure = find_images(named), chart_output(plot, force) if plot else None
+    check_outputs([figure] if figure else [], [*found, *models])
+    files = found[:_MOST_IMAGES]
     timings = []
     for name in models:
         if len(models) == 1:
@@ -70,8 +78,8 @@ def command(
         columns = [_rows(timing) for timing in timings]
         names = dict.fromkeys(name for column in columns for name in column)
         options.table([["", *models], *([n, *(c.get(n, "") for c in columns)] for n in names)])
-    if plot:
-        with chart(plot, size=(7, 1.2 + 0.5 * len(models))) as (axes,):
+    if figure:
+        with chart(figure, size=(7, 1.2 + 0.5 * len(models))) as (axes,):
             plot_bars(axes, models, [t.latency_ms["p50"] for t in timings], [True] * len(models))
 
 

@@ -15,6 +15,7 @@ from frcnn.cli import options
 @options.image_size
 @click.option("--workspace", type=options.COUNT, metavar="MIB", help="Limit scratch memory.")
 @options.device
+@options.force
 def command(model: Path, output: Path, **settings: Any) -> None:
     """Build a TensorRT engine. Run it on the machine that will use the engine."""
     from frcnn.export import build_engine

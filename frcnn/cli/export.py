@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from frcnn.cli import options
-from frcnn.core.files import check_output
+from frcnn.core.files import StrPath
+from frcnn.core.outputs import check_outputs
 
 
 @click.command("export")
@@ -17,6 +18,7 @@ from frcnn.core.files import check_output
 @options.image_size
 @click.option("--calibration", type=options.PATH, multiple=True, help="Typical images, for int8.")
 @click.option("--check", type=options.PATH, multiple=True, help="Also compare detections on these.")
+@options.force
 @options.source
 def command(
     source: str,
@@ -26,13 +28,17 @@ def command(
     image_size: tuple[int, int] | None,
     calibration: tuple[Path, ...],
     check: tuple[Path, ...],
+    force: bool,
     **source_options: Any,
 ) -> None:
     """Export a model to ONNX, and check it against PyTorch.
 
     SOURCE is a checkpoint, file.py:function, module:function, a torchvision model's name, or demo.
     """
-    check_output(output, [source, source.rpartition(":")[0]])
+    from frcnn.runtime.model_files import onnx_output
+
+    read: list[StrPath] = [*options.files_of(source, source_options), *calibration, *check]
+    check_outputs([onnx_output(output, force)], read)
     loaded = options.open_source(source, source_options)
     from frcnn.export import export_onnx
 
@@ -45,5 +51,6 @@ def command(
         image_size=image_size,
         calibration=calibration or None,
         check=check or None,
+        force=force,
     )
     click.echo(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).", err=True)

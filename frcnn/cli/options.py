@@ -1,9 +1,8 @@
 """Options that several commands share."""
 
 import dataclasses
-import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,16 +12,17 @@ from tqdm import tqdm
 from frcnn.core.errors import FrcnnError, require
 from frcnn.core.files import read_text
 from frcnn.core.settings import Overrides, Settings, option_name
-from frcnn.sources.presets import stock_settings
 
 if TYPE_CHECKING:
+    from frcnn.datasets import Dataset, Reading
     from frcnn.runtime.detector import Detector
     from frcnn.sources.source import Source
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Item = TypeVar("Item")
 PATH = click.Path(path_type=Path)
-COUNT = click.IntRange(min=1)
+LARGEST = 10**9
+COUNT = click.IntRange(1, LARGEST)
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg]
@@ -38,14 +38,14 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
 
 def _size(text: str) -> tuple[int, int]:
     height, width = map(int, re.split("[xX\N{MULTIPLICATION SIGN}]", text))
-    if min(height, width) < 1:
+    if not 1 <= min(height, width) <= max(height, width) <= LARGEST:
         raise ValueError
     return height, width
 
 
 def _numbers(text: str, above: float = 0) -> tuple[float, ...]:
     numbers = tuple(float(word) for word in text.split(","))
-    if not all(above < number < math.inf for number in numbers):
+    if not all(above < number <= LARGEST for number in numbers):
         raise ValueError
     return numbers
 
@@ -60,7 +60,7 @@ SIZE = Parsed("HxW", "HEIGHTxWIDTH, such as 1080x1920", _size)
 FRACTION = Parsed("0..1", "a number from 0 to 1", _fraction)
 POSITIVE = Parsed("NUMBER", "a positive number", lambda text: _numbers(str(float(text)))[0])
 NUMBERS = Parsed("A,B,C", "positive numbers, such as 0.5,1,2", _numbers)
-_SIGNED = Parsed("A,B,C", "numbers, such as 0.5,0.5,0.5", lambda text: _numbers(text, -math.inf))
+_SIGNED = Parsed("A,B,C", "numbers, such as 0.5,0.5,0.5", lambda text: _numbers(text, -LARGEST))
 _GROUPS = Parsed(
     "A,B,C",
     "sizes such as 32,64,128,256,512, or 32,48/64,96 for groups",
@@ -69,6 +69,9 @@ _GROUPS = Parsed(
 
 device = click.option(
     "--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N."
+)
+force = click.option(
+    "--force", is_flag=True, help="Replace a file that frcnn did not write, or unfinished work."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
 plot = click.option("--plot", type=PATH, metavar="FILE", help="Draw a chart: .png, .svg or .pdf.")
@@ -105,6 +108,14 @@ dataset = stack(
     click.argument("dataset", type=PATH),
     click.option("--split", metavar="NAME", help="A list in ImageSets/Main, or a subfolder."),
     click.option("--images", type=PATH, help="Where the images are, if not beside the labels."),
+    click.option(
+        "--rescale-labels", is_flag=True, help="Scale boxes from the size that their labels state."
+    ),
+    click.option(
+        "--labels-are",
+        type=click.Choice(["upright", "stored"]),
+        help="Whether photos were labelled after their EXIF rotation, or before it.",
+    ),
 )
 _TYPES = {
     "count": COUNT,
@@ -133,11 +144,24 @@ source = stack(
 
 
 def overrides_from(options: dict[str, Any]) -> Overrides:
-    """The settings that the `source` options give: those of --arch, and then their own."""
+    """The settings that the `source` options give, --arch aside."""
     names = vars(Settings())
     given = {name: options[name] for name in names if options.get(name) is not None}
     turned_off = {name: False for name in names if options.get(f"no_{name}")}
-    return stock_settings(options["arch"]) | given | turned_off
+    return given | turned_off
+
+
+def reading_from(options: dict[str, Any]) -> "Reading":
+    """Takes the `dataset` options out of `options`."""
+    from frcnn.datasets import Reading
+
+    return Reading(**{name: options.pop(name) for name in vars(Reading())})
+
+
+def open_dataset(path: Path, split: str | None, options: dict[str, Any]) -> "Dataset":
+    from frcnn.datasets import load_dataset
+
+    return load_dataset(path, split, reading_from(options))
 
 
 def open_source(name: str, options: dict[str, Any]) -> "Source":
@@ -146,7 +170,13 @@ def open_source(name: str, options: dict[str, Any]) -> "Source":
     require("torchvision", "export")
     from frcnn.sources.load import load_source
 
-    return load_source(name, overrides, class_names=classes, weights_key=options["weights_key"])
+    return load_source(
+        name,
+        overrides,
+        arch=options["arch"],
+        class_names=classes,
+        weights_key=options["weights_key"],
+    )
 
 
 def open_detector(
@@ -166,6 +196,11 @@ def open_detector(
     from frcnn.sources.torch_detector import torch_detector
 
     return torch_detector(loaded.model, device=device, **more)
+
+
+def files_of(model: str, options: Mapping[str, Any]) -> list[str]:
+    """The files that a MODEL or a SOURCE, with its `source` options, may be read from."""
+    return [model, f"{model}.json", model.rpartition(":")[0], options["classes"] or ""]
 
 
 def refuse_source_options(model: object, options: dict[str, Any]) -> None:

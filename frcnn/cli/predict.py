@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -11,12 +12,13 @@ import click
 
 from frcnn.cli import options
 from frcnn.core.errors import FrcnnError
-from frcnn.core.files import check_output
+from frcnn.core.files import is_device, sha256_of
+from frcnn.core.outputs import check_outputs, locked
 
 if TYPE_CHECKING:
-    from frcnn.jobs.formats import Format
+    from frcnn.jobs.formats import Format, Result
     from frcnn.jobs.results_file import ResultsFile
-    from frcnn.jobs.tasks import Result, Task
+    from frcnn.jobs.tasks import Task
 
 
 @click.command("predict")
@@ -39,7 +41,14 @@ if TYPE_CHECKING:
     "--draw", type=options.PATH, metavar="DIR", help="Write pictures with the boxes here."
 )
 @click.option("--font", metavar="FILE", help="A TrueType font for the labels.")
+@click.option(
+    "--reconnect",
+    type=click.FloatRange(0, options.LARGEST),
+    metavar="SECONDS",
+    help="How long to try to get a live source back.  [default: 60]",
+)
 @click.option("--resume", is_flag=True, help="Skip what the output already holds.")
+@options.force
 @click.option("--ray", is_flag=True, help="Spread the job over a Ray cluster.")
 def command(
     model: Path,
@@ -51,7 +60,9 @@ def command(
     dataset: Path | None,
     draw: Path | None,
     font: str | None,
+    reconnect: float | None,
     resume: bool,
+    force: bool,
     ray: bool,
 ) -> None:
     """Detect objects in images, folders, videos, cameras (0, 1, ...) and stream URLs.
@@ -59,9 +70,10 @@ def command(
     MODEL is an ONNX file or an engine.
     """
     from frcnn.jobs.results_file import ResultsFile
-    from frcnn.jobs.tasks import Options, plan_tasks, run_tasks
+    from frcnn.jobs.run_record import Run
+    from frcnn.jobs.running import Options, run_tasks
+    from frcnn.jobs.tasks import name_inputs, pictures_to_check, plan_tasks
     from frcnn.media.drawing import load_font
-    from frcnn.media.video import is_video
     from frcnn.runtime.detector import Detector, check_conf
     from frcnn.runtime.model_files import info_path, read_model
 
@@ -73,50 +85,65 @@ def command(
     check_conf(loaded.spec, conf)
     if font:
         load_font(font, 12)
-    tasks = plan_tasks(inputs, draw)
-    formatter = _formatter(style, loaded.spec.class_names, dataset, tasks)
-    results = None
-    if output:
-        check_output(
-            output, [model, info_path(model), dataset or model, *(t.source for t in tasks)]
-        )
-        if output.is_file() or not output.exists():
-            results = ResultsFile(output, formatter, resume=resume)
-            tasks = results.unfinished(tasks)
-
     settings = Options(conf=conf, font=font)
+    settings = settings if reconnect is None else replace(settings, reconnect=reconnect)
+    to_file = output and not is_device(output)
+    file = ResultsFile(output, resume=resume, force=force) if output and to_file else None
+
     with ExitStack() as stack:
+        if file:
+            stack.enter_context(locked(file.output))
+        earlier = file.earlier_run() if file else None
+        origins = name_inputs(inputs, earlier.inputs if earlier else {})
+        tasks = plan_tasks(origins.values(), draw, force)
+        read = [model, info_path(model), dataset, font, *(task.source.address for task in tasks)]
+        outputs = [*([file.output] if file else []), *pictures_to_check(tasks)]
+        check_outputs(outputs, filter(None, read))
+        formatter = _formatter(style, loaded.spec.class_names, dataset, tasks)
+        if file:
+            facts = {
+                "model": loaded.sha256,
+                "--conf": conf,
+                "--format": style,
+                "--dataset": dataset and sha256_of(dataset),
+                "--draw": draw and os.path.realpath(draw),
+            }
+            given = {name: str(value) for name, value in facts.items() if value is not None}
+            run = Run(options=given, inputs={key: x.name for key, x in origins.items()})
+            tasks = file.begin(run, formatter, tasks)
+
         stdout = sys.stdout.buffer
         if ray:
             from frcnn.jobs.cluster import run_on_ray
 
             stdout = stack.enter_context(_private_stdout())
-            records = run_on_ray(loaded, device, tasks, settings)
+            results = run_on_ray(loaded, device, tasks, settings)
         else:
             detector = stack.enter_context(Detector(loaded, device))
             click.echo(f"Running on {detector.backend.name}.", err=True)
-            records = run_tasks(detector, tasks, settings)
+            results = run_tasks(detector, tasks, settings)
         del loaded
-        stack.enter_context(closing(records))
-        if output and not results:  # A device or a pipe.
-            stdout = stack.enter_context(output.open("wb"))
-        write = stack.enter_context(_to_file(results) if results else _to_stream(stdout, formatter))
-        total = None if any(is_video(task.source) for task in tasks) else len(tasks)
-        failures = _write_all(options.progress(records, total), write)
+        if output and not file:
+            stdout = stack.enter_context(output.open("ab"))
+        write = stack.enter_context(_to_file(file) if file else _to_stream(stdout, formatter))
+        stack.enter_context(closing(results))
+        total = None if any(task.source.is_video for task in tasks) else len(tasks)
+        failed = _write_all(options.progress(results, total), write)
     if draw:
         click.echo(f"The pictures are in {draw}.", err=True)
-    if failures:
-        raise FrcnnError(f"{failures} of {len(tasks)} inputs failed.")
+    if failed:
+        raise FrcnnError(f"{len(failed)} of {len(tasks)} inputs failed.")
 
 
-def _write_all(records: Iterable["Result"], write: Any) -> int:
-    failures = 0
-    for record in records:
-        write(record)
-        if "error" in record:
-            failures += 1
-            click.echo(record["error"], err=True)
-    return failures
+def _write_all(results: Iterable["Result"], write: Callable[["Result"], None]) -> set[str]:
+    """Returns the sources that had an error."""
+    failed = set()
+    for result in results:
+        write(result)
+        if "error" in result:
+            failed.add(result["source"])
+            click.echo(result["error"], err=True)
+    return failed
 
 
 def _formatter(
@@ -128,22 +155,20 @@ def _formatter(
         from frcnn.datasets.coco import result_ids
 
         images, categories = result_ids(dataset, [task.source for task in tasks], class_names)
-        return formats.CocoResults(lambda record: images[record["source"]], categories)
+        return formats.CocoResults(images, categories)
     if style == "coco":
         return formats.CocoDataset(class_names)
     return formats.Csv() if style == "csv" else formats.Format()
 
 
 @contextmanager
-def _to_file(results: "ResultsFile") -> Iterator[Any]:
+def _to_file(file: "ResultsFile") -> Iterator[Any]:
     finished = False
     try:
-        yield results.write
+        yield file.write
         finished = True
     finally:
-        if not finished and results.journal.exists():
-            click.echo(f"The results so far are in {results.journal}: --resume goes on.", err=True)
-        results.close(finished=finished)
+        file.end(finished=finished)
 
 
 @contextmanager
@@ -156,7 +181,7 @@ def _to_stream(stream: BinaryIO, formatter: "Format") -> Iterator[Any]:
 
     emit(formatter.start())
     try:
-        yield lambda record: emit(formatter.add(record))
+        yield lambda result: emit(formatter.add(result))
     finally:
         emit(formatter.end())
 

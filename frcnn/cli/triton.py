@@ -19,10 +19,13 @@ from frcnn.cli import options
 )
 @click.option("--max-batch", type=int, default=8, show_default=True, help="For dynamic batching.")
 @options.conf
+@options.force
 def command(model: Path, output: Path, **settings: Any) -> None:
     """Write a Triton repository that takes encoded images and returns detections."""
     from frcnn.export.triton import write_repository
 
     folder = write_repository(model, output, **settings)
-    serve = f"tritonserver --model-repository {shlex.quote(str(output))}"
+    # Left alone, it would listen on every interface.
+    loopback = [f"--{port}-address=127.0.0.1" for port in ("http", "grpc", "metrics")]
+    serve = shlex.join(["tritonserver", "--model-repository", str(output), *loopback])
     click.echo(f"Wrote {folder}. With frcnn installed in Triton's Python, run: {serve}", err=True)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from frcnn.cli import options
-from frcnn.core.files import check_output
+from frcnn.core.files import StrPath
+from frcnn.core.outputs import Output, check_outputs
 from frcnn.core.settings import as_options, option_name
 
 if TYPE_CHECKING:
@@ -23,34 +24,36 @@ if TYPE_CHECKING:
 )
 @click.option("--target", type=click.Choice(["gpu", "cpu"]), help="[default: gpu if there is one]")
 @options.plot
+@options.force
 @options.source
 def command(
     source: str,
     dataset: Path,
     split: str | None,
-    images: Path | None,
     output: Path,
     max_ap_drop: float,
     target: Any,
     plot: Path | None,
+    force: bool,
     **source_options: Any,
 ) -> None:
     """Export the fastest variant, on this machine, that loses no more than some AP.
 
     The chart of AP against latency goes beside the output, unless --plot names another file.
     """
-    from frcnn.datasets import load_dataset
-    from frcnn.evaluation.plots import check_plot
+    from frcnn.evaluation.plots import chart_output
     from frcnn.runtime.backends.cuda.driver import gpu_names
+    from frcnn.runtime.model_files import onnx_output
 
-    check_output(output, [source, source.rpartition(":")[0], dataset])
-    check_plot(plot := plot or output.with_suffix(".png"))
-    data = load_dataset(dataset, split, images)
+    figure = chart_output(plot or output.with_suffix(".png"), force)
+    data = options.open_dataset(dataset, split, source_options)
+    read: list[StrPath] = [*options.files_of(source, source_options), *data.files()]
+    check_outputs([onnx_output(output, force), figure], read)
     loaded = options.open_source(source, source_options)
     from frcnn.shrinking.tune import tune
 
     target = target or ("gpu" if gpu_names() else "cpu")
-    result = tune(loaded, data, output, max_ap_drop=max_ap_drop, target=target)
+    result = tune(loaded, data, output, max_ap_drop=max_ap_drop, target=target, force=force)
     before, after = result.baseline, result.choice
     click.echo(
         f"Wrote {output}: {after.ms:.1f} ms against {before.ms:.1f} ({before.ms / after.ms:.1f}x). "
@@ -65,20 +68,20 @@ def command(
         )
 
     words = ["frcnn", "export", source, "-o", str(output), "--target", target]
-    for name in ("classes", "weights_key"):
+    for name in ("arch", "classes", "weights_key"):
         if source_options[name]:
             words += [option_name(name), source_options[name]]
     if result.calibration:
         words += ["--calibration", str(result.calibration)]
     overrides = options.overrides_from(source_options) | after.variant.overrides
     click.echo(f"{shlex.join(words)} --precision {after.variant.precision} {as_options(overrides)}")
-    _plot(plot, result, max_ap_drop)
+    _plot(figure, result, max_ap_drop)
 
 
-def _plot(path: Path, result: "Tuning", budget: float) -> None:
+def _plot(output: Output, result: "Tuning", budget: float) -> None:
     from frcnn.evaluation.plots import chart
 
-    with chart(path) as (axes,):
+    with chart(output) as (axes,):
         for precision in dict.fromkeys(trial.variant.precision for trial in result.trials):
             points = [(t.ms, t.ap) for t in result.trials if t.variant.precision == precision]
             axes.scatter(*zip(*points, strict=True), s=12, label=precision)

@@ -1,5 +1,7 @@
 """Box geometry on the host, on float32 xyxy arrays."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -43,3 +45,11 @@ def rescale(boxes: Floats, old: Size, new: Size) -> Floats:
     """Boxes in an image of size `old`, moved to one of size `new`. Each axis has its own ratio."""
     ratio_y, ratio_x = np.array(new, np.float32) / np.array(old, np.float32)
     return boxes * np.array([ratio_x, ratio_y, ratio_x, ratio_y], np.float32)
+
+
+def cell_anchors(sizes: Sequence[float], ratios: Sequence[float]) -> Floats:
+    """The (A, 4) anchors of a cell, ratio by ratio. A ratio is height over width."""
+    sides, root = np.array(sizes, np.float32), np.sqrt(np.array(ratios, np.float32))[:, None]
+    heights, widths = root * sides, 1 / root * sides
+    corners = np.stack([-widths, -heights, widths, heights], -1).reshape(-1, 4)
+    return np.asarray((corners / 2).round(), np.float32)

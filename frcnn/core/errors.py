@@ -8,6 +8,24 @@ class FrcnnError(Exception):
     """A problem with the user's input or set-up. The message says what to do about it."""
 
 
+class NeedsOptions(FrcnnError):
+    """The cure is to add one of some sets of options. `choices` has them under their headings."""
+
+    def __init__(self, problem: str, choices: dict[str, list[str]]) -> None:
+        super().__init__(problem, choices)
+
+    def __str__(self) -> str:
+        return self.explain("")
+
+    def explain(self, command: str) -> str:
+        """With each choice added to the user's own `command`."""
+        problem, choices = self.args
+        lines = [problem]
+        for heading, options in choices.items():
+            lines += [heading, *("  " + f"{command} {x}".strip() for x in options)]
+        return "\n".join(lines)
+
+
 def install_hint(extra: str) -> str:
     return f'run pip install ".[{extra}]" in a clone of frcnn'
 

@@ -1,14 +1,19 @@
-"""Reading inputs with clear errors, and writing outputs whole or not at all."""
+"""Reads files with clear errors, and writes them whole or not at all.
+
+Users' files are written through `outputs`, which decides what may be replaced.
+"""
 
 import hashlib
 import logging
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+import stat
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from frcnn.core.errors import FrcnnError, first_line
+from frcnn.core.urls import shown
 
 StrPath = str | os.PathLike[str]
 log = logging.getLogger(__name__)
@@ -20,7 +25,7 @@ def read_bytes(path: StrPath, size: int = -1) -> bytes:
         with open(path, "rb") as file:
             data = file.read(size)
     except OSError as error:
-        raise FrcnnError(f"Cannot read {path}: {first_line(error)}.") from error
+        raise FrcnnError(f"Cannot read {shown(path)}: {first_line(error)}.") from None
     if not data:
         raise FrcnnError(f"{path} is empty.")
     return data
@@ -33,26 +38,26 @@ def read_text(path: StrPath) -> str:
         raise FrcnnError(f"{path} is not UTF-8 text: save it as UTF-8.") from error
 
 
-def check_output(output: StrPath, inputs: Iterable[StrPath] = ()) -> None:
-    """Refuse, before any long work, an output that cannot be written or is one of `inputs`."""
-    path = Path(output)
-    if path.is_dir():
-        raise FrcnnError(f"{path} is a folder: name the file to write.")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)) and not path.is_char_device():
-        raise FrcnnError(f"Cannot write {path}: {folder} is not a folder that you can write to.")
-    if path.exists() and any(os.path.exists(other) and path.samefile(other) for other in inputs):
-        raise FrcnnError(f"{path} is also an input: choose another output.")
+def sha256_of(path: StrPath) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def is_device(path: StrPath) -> bool:
+    """Whether this is a pipe, or the like of /dev/null: written to, and never replaced."""
+    return _is_descriptor(path) or Path(path).is_char_device() or Path(path).is_fifo()
 
 
 @contextmanager
 def atomic_path(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path, with the same suffix, that replaces `path` if the block succeeds."""
-    special = Path(path).is_char_device() or Path(path).is_fifo()
-    target = Path(path).resolve()
+    target = Path(os.path.realpath(path))
     scratch = target.with_name(f".frcnn-{secrets.token_hex(6)}{Path(path).suffix}")
     try:
-        if special:  # /dev/null and pipes are written to, never replaced.
+        if is_device(path):
             yield Path(path)
             return
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -93,3 +98,19 @@ class CacheEntry:
             write_bytes(self.path, data)
         except FrcnnError as error:
             log.debug("%s", error)
+
+
+def refuse_special_file(path: StrPath) -> None:
+    """Reading a pipe or a device may never end. A shell's own pipes, such as /dev/stdin, do."""
+    try:
+        mode = os.stat(path).st_mode
+        if stat.S_ISDIR(mode):
+            os.listdir(path)  # The reason why a folder cannot be listed says more.
+    except (OSError, ValueError) as error:
+        raise FrcnnError(f"Cannot read {shown(path)}: {first_line(error)}.") from None
+    if not (stat.S_ISREG(mode) or _is_descriptor(path)):
+        raise FrcnnError(f"Cannot read {path}: it is a folder, a pipe or a device, and not a file.")
+
+
+def _is_descriptor(path: StrPath) -> bool:
+    return os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))

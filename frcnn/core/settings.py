@@ -7,13 +7,17 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+SETTINGS_KEY = "frcnn.settings"
+"""Where an exported model's metadata has them."""
 Groups = tuple[tuple[float, ...], ...]
 Overrides = dict[str, Any]
 """New values for some of the `Settings`, by name."""
-Kind = Literal["count", "fraction", "numbers", "signed numbers", "groups", "on unless turned off"]
+OptionKind = Literal[
+    "count", "fraction", "numbers", "signed numbers", "groups", "on unless turned off"
+]
 
 
-def _setting(default: Any, kind: Kind, explanation: str) -> Any:
+def _setting(default: Any, kind: OptionKind, explanation: str) -> Any:
     return field(default=default, metadata={"kind": kind, "help": explanation})
 
 
@@ -82,3 +86,7 @@ def deal_sizes(sizes: Groups, levels: int, *, one_a_map: bool) -> Groups:
     if len(sizes) > 1:
         return sizes
     return tuple((size,) for size in sizes[0]) if one_a_map else sizes * levels
+
+
+def scaled(sizes: Groups, factor: float) -> Groups:
+    return tuple(tuple(size * factor for size in group) for group in sizes)

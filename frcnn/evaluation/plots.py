@@ -8,22 +8,30 @@ from typing import Any
 import numpy as np
 
 from frcnn.core.errors import FrcnnError, require
-from frcnn.core.files import StrPath, atomic_path, check_output
+from frcnn.core.files import StrPath
+from frcnn.core.outputs import Kind, Mark, Output
 
 _MOST_CURVES = 10
+_MARK = Mark("Chart drawn by frcnn")
+CHART = Kind("a chart that frcnn drew", _MARK)
+_SIGNATURES: dict[str, dict[str, Any]] = {
+    ".png": {"metadata": {"Software": _MARK.text}},
+    ".svg": {"metadata": {"Creator": _MARK.text}},
+    ".pdf": {"metadata": {"Creator": _MARK.text}},
+    ".jpg": {"pil_kwargs": {"comment": _MARK.text}},
+}
 
 
-def check_plot(path: StrPath | None) -> None:
-    """Refuse, before the work that it would show, a chart that could not be written."""
-    if path is not None:
-        require("matplotlib", "plot")
-        check_output(path)
-        if Path(path).suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
-            raise FrcnnError(f"A chart's name must end in .png, .svg, .pdf or .jpg, got {path}.")
+def chart_output(path: StrPath, force: bool = False) -> Output:
+    """Refuses, before the work that it would show, a chart that could not be drawn."""
+    require("matplotlib", "plot")
+    if Path(path).suffix.lower() not in _SIGNATURES:
+        raise FrcnnError(f"A chart's name must end in .png, .svg, .pdf or .jpg, got {path}.")
+    return Output(Path(path), CHART, force)
 
 
 @contextmanager
-def chart(path: StrPath, panels: int = 1, size: tuple[float, float] = (6, 4)) -> Iterator[Any]:
+def chart(output: Output, panels: int = 1, size: tuple[float, float] = (6, 4)) -> Iterator[Any]:
     """Yields a row of axes, and saves them afterwards."""
     matplotlib = require("matplotlib", "plot")
     style = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
@@ -32,13 +40,13 @@ def chart(path: StrPath, panels: int = 1, size: tuple[float, float] = (6, 4)) ->
             (size[0] * panels, size[1]), dpi=120, layout="constrained"
         )
         yield figure.subplots(1, panels, squeeze=False)[0]
-        with atomic_path(path) as scratch:
-            figure.savefig(scratch)
+        with output.writing() as scratch:
+            figure.savefig(scratch, **_SIGNATURES[output.path.suffix.lower()])
 
 
-def plot_precision_recall(path: StrPath, curves: Mapping[str, Any]) -> None:
+def plot_precision_recall(output: Output, curves: Mapping[str, Any]) -> None:
     recall = np.linspace(0, 1, 101)
-    with chart(path) as (axes,):
+    with chart(output) as (axes,):
         few = len(curves) <= _MOST_CURVES
         for name, curve in curves.items():
             style = {"label": f"{name} {100 * curve.mean():.1f}"} if few else {"color": "0.8"}

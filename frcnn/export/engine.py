@@ -13,7 +13,8 @@ from tqdm import tqdm
 
 from frcnn.core.contract import input_types
 from frcnn.core.errors import FrcnnError, install_hint
-from frcnn.core.files import CacheEntry, StrPath, atomic_path, check_output
+from frcnn.core.files import CacheEntry, StrPath
+from frcnn.core.outputs import Output, check_outputs, locked
 from frcnn.core.spec import ModelSpec, Size, size_text
 from frcnn.export.checks import probe
 from frcnn.runtime.backends.choose import parse_device
@@ -27,6 +28,8 @@ from frcnn.runtime.backends.cuda.tensorrt import (
     refuse_too_old_for_rtx,
 )
 from frcnn.runtime.model_files import (
+    ENGINE,
+    ENGINE_INFO,
     EngineFile,
     EngineInfo,
     OnnxFile,
@@ -48,43 +51,49 @@ def build_engine(
     workspace: int | None = None,
     device: str = "auto",
     progress: bool = False,
+    force: bool = False,
 ) -> EngineInfo:
     """Write the engine to `output`, and its description to `output` + ".json".
 
     `image_size` (height, width) fixes it to one camera. `workspace` limits TensorRT's scratch
     memory, in MiB. With a GPU at hand, nothing is written unless the engine passes its probe.
+    `force` lets it replace a file that is not an earlier engine.
     """
     onnx_file = read_onnx(model)
     spec = _engine_spec(model, onnx_file.spec, image_size)
     check_batch(max_batch)
     if not is_engine(output):
         raise FrcnnError(f"An engine's name must end in .engine or .plan, got {output}.")
-    check_output(output, [model])
+    engine = Output(Path(output), ENGINE, force)
+    description = Output(info_path(output), ENGINE_INFO, force)
+    check_outputs([engine, description], [model])
     trt = import_tensorrt()
     index = parse_device(device)
     if index is None:
         raise FrcnnError("Engines are for GPUs: on a CPU, run the ONNX file itself.")
 
-    with ExitStack() as owner:
-        # Only TensorRT for RTX can build with no GPU.
-        needs_gpu = trt.__name__ == "tensorrt" or device != "auto" or gpu_names()
-        gpu = Gpu(index, owner) if needs_gpu else None
-        plan = _build_interruptibly(trt, gpu, onnx_file, spec, max_batch, workspace, progress)
-    info = EngineInfo(
-        sha256=hashlib.sha256(plan).hexdigest(),
-        library=trt.__name__,
-        version=trt.__version__,
-        gpu=gpu.name if gpu else None,
-        max_batch=max_batch,
-        spec=spec,
-    )
-    if gpu:
-        _check(trt, EngineFile(Path(output), plan, info), index, onnx_file, model)
-    else:
-        log.info("There is no GPU here, so the engine was built but not run.")
-    with atomic_path(info_path(output)) as description, atomic_path(output) as engine:
-        engine.write_bytes(plan)
-        description.write_text(info.to_json())
+    with locked(engine):
+        with ExitStack() as owner:
+            # Only TensorRT for RTX can build with no GPU.
+            needs_gpu = trt.__name__ == "tensorrt" or device != "auto" or gpu_names()
+            gpu = Gpu(index, owner) if needs_gpu else None
+            plan = _build_interruptibly(trt, gpu, onnx_file, spec, max_batch, workspace, progress)
+        info = EngineInfo(
+            sha256=hashlib.sha256(plan).hexdigest(),
+            library=trt.__name__,
+            version=trt.__version__,
+            gpu=gpu.name if gpu else None,
+            max_batch=max_batch,
+            spec=spec,
+        )
+        if gpu:
+            _check(trt, EngineFile(Path(output), plan, info), index, onnx_file, model)
+        else:
+            log.info("There is no GPU here, so the engine was built but not run.")
+        # The description goes first: an engine with none beside it is not known to be ours.
+        with engine.writing() as scratch:
+            scratch.write_bytes(plan)
+            description.write(info.to_json().encode())
     return info
 
 

@@ -3,18 +3,30 @@
 import json
 import logging
 import re
-import shutil
-import tempfile
 from pathlib import Path
 
-from frcnn.core.errors import FrcnnError, first_line
-from frcnn.core.files import StrPath
+from frcnn.core.errors import FrcnnError
+from frcnn.core.files import StrPath, read_bytes, read_text
+from frcnn.core.outputs import Kind, Output, claim
 from frcnn.runtime.backends.choose import parse_device
 from frcnn.runtime.detector import check_conf
-from frcnn.runtime.model_files import EngineFile, check_batch, info_path, read_model
+from frcnn.runtime.model_files import (
+    ENGINE,
+    ENGINE_INFO,
+    ONNX_FILE,
+    EngineFile,
+    check_batch,
+    info_path,
+    read_model,
+)
 from frcnn.runtime.serving import OUTPUTS, SETTINGS_FILE
 
 _MODEL_PY = "from frcnn.runtime.serving import TritonPythonModel\n"
+_SCRIPT = Kind("the script that frcnn writes", lambda path: read_text(path) == _MODEL_PY)
+_SETTINGS = Kind(
+    "a file of frcnn's settings", lambda path: read_bytes(path, 16) == b'{"model": "model'
+)
+_CONFIG = Kind("a config as frcnn wrote it", lambda path: _is_unedited(read_text(path)))
 log = logging.getLogger(__name__)
 
 
@@ -27,8 +39,12 @@ def write_repository(
     instances: int = 2,
     max_batch: int = 8,
     conf: float | None = None,
+    force: bool = False,
 ) -> Path:
-    """Add the model to `repository` as `name`, and return its folder."""
+    """Add the model to `repository` as `name`, and return its folder.
+
+    It replaces the files of an earlier `write_repository`, and leaves all others as they are.
+    """
     loaded = read_model(model)
     check_conf(loaded.spec, conf)
     check_batch(max_batch)
@@ -46,24 +62,23 @@ def write_repository(
         place = "kind: KIND_GPU" + ("" if device == "cuda" else f" gpus: [{index}]")
 
     folder = Path(repository) / name
-    if folder.exists():
-        raise FrcnnError(f"{folder} exists already: remove it, or choose another --name.")
-    file = "model.engine" if is_engine else "model.onnx"
+    version, file = folder / "1", "model.engine" if is_engine else "model.onnx"
     settings = {"model": file, "device": device, "conf": conf}
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".frcnn-", dir=folder.parent) as scratch:
-            version = Path(scratch, name, "1")
-            version.mkdir(parents=True)
-            shutil.copyfile(model, version / file)
-            if is_engine:
-                shutil.copyfile(info_path(model), info_path(version / file))
-            (version / "model.py").write_text(_MODEL_PY)
-            (version / SETTINGS_FILE).write_text(json.dumps(settings))
-            (version.parent / "config.pbtxt").write_text(_config(name, max_batch, instances, place))
-            version.parent.rename(folder)
-    except OSError as error:
-        raise FrcnnError(f"Cannot write {folder}: {first_line(error)}.") from error
+    # In this order, so that Triton finds no settings or config for files that are not there yet.
+    contents = {
+        Output(version / file, ENGINE if is_engine else ONNX_FILE, force): read_bytes(model),
+        Output(version / "model.py", _SCRIPT, force): _MODEL_PY.encode(),
+        Output(version / SETTINGS_FILE, _SETTINGS, force): json.dumps(settings).encode(),
+        Output(folder / "config.pbtxt", _CONFIG, force): _config(
+            name, max_batch, instances, place
+        ).encode(),
+    }
+    if is_engine:
+        description = Output(info_path(version / file), ENGINE_INFO, force)
+        contents = {description: read_bytes(info_path(model))} | contents
+    with claim(*contents, inputs=[model]):
+        for output, data in contents.items():
+            output.write(data)
     if not re.fullmatch(r"[\w./:\\-]+", str(folder.absolute())):
         log.warning(
             "Triton hands this path to a shell: mount or move it to one with no spaces or signs."
@@ -86,3 +101,11 @@ def _config(name: str, max_batch: int, instances: int, place: str) -> str:
         f"instance_group {{ count: {instances} {place} }}",
     )
     return "\n".join(lines) + "\n"
+
+
+def _is_unedited(config: str) -> bool:
+    varying = re.search(r'(?s)"(.*?)".*max_batch_size: (\d+).*count: (\d+) (.*) }', config)
+    if not varying:
+        return False
+    name, max_batch, instances, place = varying.groups()
+    return config == _config(name, int(max_batch), int(instances), place) and "\n" not in place

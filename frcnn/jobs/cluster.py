@@ -1,6 +1,7 @@
 """Spreads `frcnn predict`'s tasks over a Ray cluster."""
 
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -10,13 +11,16 @@ from typing import Any
 import numpy as np
 
 from frcnn.core.errors import FrcnnError, first_line, require
-from frcnn.jobs.tasks import Options, Result, Task, run_tasks
-from frcnn.media.video import is_stream
+from frcnn.core.urls import shown
+from frcnn.jobs.formats import Result
+from frcnn.jobs.running import Options, run_tasks
+from frcnn.jobs.tasks import Task
 from frcnn.runtime.backends.choose import can_run_onnx_on_gpu, parse_device
 from frcnn.runtime.detector import Detector
 from frcnn.runtime.model_files import EngineFile, OnnxFile
 
 TASKS_A_BLOCK = 32
+_LINES_AT_A_TIME = 256
 LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """Despite its name, the second keeps Ray on loopback on any system."""
 _MOST_CORES_A_WORKER = 4
@@ -43,34 +47,42 @@ class _Worker:
         # Relative paths then mean what they meant to the driver.
         with contextlib.suppress(OSError):
             os.chdir(folder)
-        model, self._tasks, self._options = require("ray", "ray").get(shared[0])
+        model, self._blocks, self._options = require("ray", "ray").get(shared[0])
         self._detector: Detector | FrcnnError
         try:
             self._detector = Detector(model, device, threads=threads)
         except FrcnnError as error:
             self._detector = error  # Raised here, it would only make Ray start the worker again.
 
-    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """A few results at a time, so that a long video's are never all in memory."""
+        lines = self._lines([task for block in batch["id"] for task in self._blocks[block]])
+        while some := list(itertools.islice(lines, _LINES_AT_A_TIME)):
+            yield {"line": np.array(some, object)}
+
+    def _lines(self, tasks: list[Task]) -> Iterator[str]:
         try:
             if isinstance(self._detector, FrcnnError):
                 raise self._detector
-            starts = (TASKS_A_BLOCK * int(block) for block in batch["id"])
-            tasks = [
-                task for start in starts for task in self._tasks[start : start + TASKS_A_BLOCK]
-            ]
-            lines = [
-                json.dumps(record) for record in run_tasks(self._detector, tasks, self._options)
-            ]
+            yield from map(json.dumps, run_tasks(self._detector, tasks, self._options))
         except FrcnnError as error:
-            lines = [json.dumps({"fatal": str(error)})]
-        return {"line": np.array(lines, object)}
+            yield json.dumps({"fatal": str(error)})
+
+
+def split_into_blocks(tasks: Sequence[Task]) -> list[list[Task]]:
+    """What a worker takes at a time: some images, or one video."""
+    blocks = []
+    for are_videos, alike in itertools.groupby(tasks, lambda task: task.source.is_video):
+        group, size = list(alike), 1 if are_videos else TASKS_A_BLOCK
+        blocks += [group[start : start + size] for start in range(0, len(group), size)]
+    return blocks
 
 
 def run_on_ray(
     model: OnnxFile | EngineFile, device: str, tasks: Sequence[Task], options: Options
 ) -> Generator[Result, None, None]:
     """`run_tasks`'s records, in its order, from the cluster at RAY_ADDRESS or else a local one."""
-    if any(is_stream(task.source) for task in tasks):
+    if any(task.source.kind != "file" for task in tasks):
         raise FrcnnError("--ray is for files: run cameras and streams without it.")
     if parse_device(device) is None and isinstance(model, EngineFile):
         raise FrcnnError(f"{model.path} is an engine, and needs a GPU: on a CPU, run its .onnx.")
@@ -79,27 +91,29 @@ def run_on_ray(
     ray = _connect()
     try:
         workers, cores, on_gpu = _plan_workers(ray, model, device)
-        blocks = -(-len(tasks) // TASKS_A_BLOCK)
-        workers = min(workers, blocks)
+        blocks = split_into_blocks(tasks)
+        workers = min(workers, len(blocks))
         log.info("Running on Ray, with %d workers on %s.", workers, "GPUs" if on_gpu else "CPUs")
         context = ray.data.DataContext.get_current()
+        context.target_max_block_size = 1 << 20  # A worker hands over its results in such parts.
         context.execution_options.preserve_order = True
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         # In a list, or Ray would hand each worker a copy of its own in the task's description.
-        shared = [ray.put((model, list(tasks), options))]
+        shared = [ray.put((model, blocks, options))]
         if on_gpu:
             where = "auto" if device == "auto" else "cuda"  # A worker sees only its own GPU.
         else:
             where = device if device.startswith("cpu") else "cpu"
         # Not `ray.data.range`: it runs tasks of its own, and the workers leave them no core.
         lines = ray.data.from_items(
-            [{"id": i} for i in range(blocks)], override_num_blocks=blocks
+            [{"id": i} for i in range(len(blocks))], override_num_blocks=len(blocks)
         ).map_batches(
             _Worker,
             fn_constructor_args=(shared, where, cores, os.getcwd()),
             batch_size=None,
-            compute=ray.data.ActorPoolStrategy(size=workers),
+            # One block at a time each, or one worker would queue several videos.
+            compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1),
             num_cpus=0 if on_gpu else cores,
             num_gpus=int(on_gpu),
         )
@@ -122,7 +136,9 @@ def _connect() -> Any:
         try:
             ray.init(address, **quiet)
         except (ConnectionError, ValueError, RuntimeError) as error:
-            raise FrcnnError(f"Cannot reach Ray at {address}: {first_line(error)}.") from error
+            raise FrcnnError(
+                f"Cannot reach Ray at {shown(address)}: {first_line(error)}."
+            ) from error
     else:
         with private_ray() as ray:
             ray.init("local", include_dashboard=False, **quiet)

@@ -1,12 +1,16 @@
-"""Turns records into JSON lines, CSV or COCO, a piece of text at a time."""
+"""Turns results into JSON lines, CSV or COCO, a piece of text at a time, and reads them back."""
 
 import csv
 import io
+import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
 
-from frcnn.jobs.tasks import Result
+Result = dict[str, Any]
+"""One JSON line of `frcnn predict`: an image, a page or a frame, or else an error."""
 
 
 class Format:
@@ -15,11 +19,15 @@ class Format:
     def start(self) -> str:
         return ""
 
-    def add(self, record: Result) -> str:
-        return json.dumps(record) + "\n"
+    def add(self, result: Result) -> str:
+        return json.dumps(result) + "\n"
 
     def end(self) -> str:
         return ""
+
+    def read(self, path: Path) -> Iterator[Result]:
+        """The results in a file that this wrote."""
+        return read_results(path)
 
 
 class Csv(Format):
@@ -30,11 +38,11 @@ class Csv(Format):
     def start(self) -> str:
         return ",".join(self.COLUMNS) + "\n"
 
-    def add(self, record: Result) -> str:
+    def add(self, result: Result) -> str:
         lines = []
-        for detection in record.get("detections") or [{}]:
+        for detection in result.get("detections") or [{}]:
             corners = dict(zip(("x1", "y1", "x2", "y2"), detection.get("box", ()), strict=False))
-            cells = record | detection | corners
+            cells = result | detection | corners
             line = io.StringIO()
             csv.writer(line).writerow(_as_text(cells.get(name)) for name in self.COLUMNS)
             lines.append(line.getvalue().removesuffix("\r\n") + "\n")
@@ -50,18 +58,32 @@ def _as_text(cell: Any) -> Any:
 class CocoResults(Format):
     """A list for `COCO.loadRes`, in a dataset's own ids. Labels it has no id for are left out."""
 
-    def __init__(self, image_id: Callable[[Result], Any], category_ids: Mapping[int, Any]) -> None:
-        self._image_id, self._category_ids = image_id, category_ids
+    def __init__(self, image_ids: Mapping[str, Any], category_ids: Mapping[int, Any]) -> None:
+        self._image_ids, self._category_ids = image_ids, category_ids
         self._count = 0
+
+    def _image_id(self, result: Result) -> Any:
+        return self._image_ids[result["source"]]
+
+    def read(self, path: Path) -> Iterator[Result]:
+        """Images with no detection are not in the list, so a rerun does those again."""
+        sources = {key: source for source, key in self._image_ids.items()}
+        labels = {key: label for label, key in self._category_ids.items()}
+        items = json.loads(path.read_bytes())
+        for key, own in itertools.groupby(items, lambda item: item["image_id"]):
+            if key not in sources:
+                raise ValueError(f"its image {key} is not among the inputs")
+            detections = [_detection(item, labels[item["category_id"]]) for item in own]
+            yield {"source": sources[key], "detections": detections}
 
     def start(self) -> str:
         return "["
 
-    def add(self, record: Result) -> str:
-        if "error" in record:
+    def add(self, result: Result) -> str:
+        if "error" in result:
             return ""
-        image_id, pieces = self._image_id(record), []
-        for detection in record["detections"]:
+        image_id, pieces = self._image_id(result), []
+        for detection in result["detections"]:
             if detection["label"] in self._category_ids:
                 self._count += 1
                 x1, y1, x2, y2 = detection["box"]
@@ -85,20 +107,96 @@ class CocoResults(Format):
 class CocoDataset(CocoResults):
     """A whole dataset, for `COCO()` or a labelling tool."""
 
+    HEAD = '{"info": {}, "categories": '
+
     def __init__(self, class_names: Sequence[str]) -> None:
         self._categories = [{"id": i, "name": name} for i, name in enumerate(class_names, 1)]
         self._images: list[Result] = []
-        super().__init__(self._add_image, {i: i for i in range(1, len(class_names) + 1)})
+        super().__init__({}, {i: i for i in range(1, len(class_names) + 1)})
 
-    def _add_image(self, record: Result) -> int:
+    def _image_id(self, result: Result) -> int:
         facts: Result = {
-            key: record[key] for key in ("width", "height", "frame", "time") if key in record
+            key: result[key] for key in ("width", "height", "frame", "time") if key in result
         }
-        self._images.append({"id": len(self._images) + 1, "file_name": record["source"], **facts})
+        self._images.append({"id": len(self._images) + 1, "file_name": result["source"], **facts})
         return len(self._images)
 
     def start(self) -> str:
-        return f'{{"info": {{}}, "categories": {json.dumps(self._categories)}, "annotations": ['
+        return f'{self.HEAD}{json.dumps(self._categories)}, "annotations": ['
 
     def end(self) -> str:
         return f'\n], "images": {json.dumps(self._images)}}}\n'
+
+    def read(self, path: Path) -> Iterator[Result]:
+        return read_results(path)
+
+
+def read_results(path: Path) -> Iterator[Result]:
+    """The results in a file of any of our formats. Raises ValueError if it is not one.
+
+    COCO's results list names no files, so it reads as empty.
+    """
+    with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
+        head = file.read(200)
+        file.seek(0)
+        try:
+            if head.startswith(Csv().start()):
+                yield from _read_csv(file)
+            elif head.startswith(CocoDataset.HEAD):
+                yield from _read_coco_dataset(file)
+            elif not (head == "[\n]\n" or head.startswith('[\n{"id": 1, "image_id": ')):
+                yield from _read_lines(file)
+        except (LookupError, TypeError, csv.Error) as error:
+            raise ValueError("it is not laid out as frcnn writes it") from error
+
+
+def _read_lines(file: Iterable[str]) -> Iterator[Result]:
+    for number, line in enumerate(file, 1):
+        if not line.endswith("\n") and line[:11] == '{"source": '[: len(line)]:
+            return  # A kill cut this line short.
+        try:
+            result = json.loads(line)
+            named = type(result["source"]) is str and type(result.get("frame", 0)) is int
+            valid = named and ("error" in result or type(result["detections"]) is list)
+        except (ValueError, TypeError, KeyError, RecursionError):
+            valid = False
+        if not valid:
+            raise ValueError(f"line {number} is not a result of frcnn's")
+        yield result
+
+
+def _read_csv(file: Iterable[str]) -> Iterator[Result]:
+    rows = ({k: _from_text(k, v) for k, v in row.items() if v} for row in csv.DictReader(file))
+    facts = ("source", "frame", "time", "width", "height", "error")
+    for result, own in itertools.groupby(rows, lambda r: {k: r[k] for k in facts if k in r}):
+        detections = [
+            {"box": [row[x] for x in ("x1", "y1", "x2", "y2")]}
+            | {key: row.get(key, "") for key in ("score", "label", "name")}
+            for row in own
+            if "score" in row
+        ]
+        yield result if "error" in result else result | {"detections": detections}
+
+
+def _from_text(column: str, cell: str) -> Any:
+    if column not in ("source", "name", "error"):
+        return json.loads(cell)
+    return cell[1:] if _as_text(cell[1:]) == cell else cell
+
+
+def _read_coco_dataset(file: IO[str]) -> Iterator[Result]:
+    content = json.load(file)
+    names = {category["id"]: category["name"] for category in content["categories"]}
+    found = defaultdict(list)
+    for item in content["annotations"]:
+        label = item["category_id"]
+        found[item["image_id"]].append(_detection(item, label) | {"name": names[label]})
+    for image in content["images"]:
+        facts = {key: image[key] for key in ("frame", "time", "width", "height") if key in image}
+        yield {"source": image["file_name"], **facts, "detections": found[image["id"]]}
+
+
+def _detection(annotation: dict[str, Any], label: int) -> dict[str, Any]:
+    x, y, width, height = annotation["bbox"]
+    box = [x, y, round(x + width, 4), round(y + height, 4)]
+    return {"box": box, "score": annotation["score"], "label": label}

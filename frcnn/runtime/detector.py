@@ -1,5 +1,8 @@
 """`Detector`: from an image to boxes in its own pixels, on any backend."""
 
+import ctypes
+import os
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -20,6 +23,18 @@ from frcnn.runtime.backends.choose import open_backend
 from frcnn.runtime.finish_nms import read_image, run_until_settled
 from frcnn.runtime.model_files import EngineFile, OnnxFile, read_model
 from frcnn.runtime.pipeline import OnConsumersThread, Steps, run_in_order
+
+_BACKENDS: "weakref.WeakSet[Backend]" = weakref.WeakSet()
+
+
+def _never_free_inherited_backends() -> None:
+    """A forked child has none of a backend's threads, and freeing it would wait for them."""
+    for backend in _BACKENDS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))  # Not even as Python exits.
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_never_free_inherited_backends)
 
 
 class _Prepared(NamedTuple):
@@ -43,13 +58,17 @@ class Detector:
         threads: int | None = None,
     ) -> None:
         loaded = model if isinstance(model, OnnxFile | EngineFile) else read_model(model)
-        self.backend = open_backend(loaded, device, max_batch, threads)
+        self._adopt(open_backend(loaded, device, max_batch, threads))
 
     @classmethod
     def from_backend(cls, backend: Backend) -> "Detector":
         detector = cls.__new__(cls)
-        detector.backend = backend
+        detector._adopt(backend)
         return detector
+
+    def _adopt(self, backend: Backend) -> None:
+        self.backend, self._process = backend, os.getpid()
+        _BACKENDS.add(backend)
 
     @property
     def spec(self) -> ModelSpec:
@@ -166,7 +185,9 @@ class Detector:
         )
 
     def close(self) -> None:
-        self.backend.close()
+        """In a forked child this frees nothing: the detector is its parent's."""
+        if os.getpid() == self._process:
+            self.backend.close()
 
     def __enter__(self) -> "Detector":
         return self
@@ -205,9 +226,11 @@ class Detector:
 
 def check_conf(spec: ModelSpec, conf: float | None) -> None:
     kept = spec.detections.score_threshold
+    if not (conf is None or isinstance(conf, int | float | np.number)):
+        raise FrcnnError(f"conf must be a number from {kept:g} to 1, got {type(conf).__name__}.")
     if conf is not None and not kept <= conf <= 1:
         raise FrcnnError(
-            f"conf must be from {kept:g} to 1, got {conf:g}: the export kept only scores above "
+            f"conf must be from {kept:g} to 1, got {conf!s:.20}: the export kept only scores above "
             f"{kept:g}. For lower ones, export with a lower --score-threshold."
         )
 

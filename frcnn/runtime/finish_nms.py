@@ -10,11 +10,11 @@ from frcnn.core.contract import INVALID, Arrays, Status
 from frcnn.core.errors import FrcnnError
 from frcnn.core.spec import ModelSpec
 
-Run = Callable[[NDArray[np.int32] | None], Arrays]
+RunBatch = Callable[[NDArray[np.int32] | None], Arrays]
 """Runs one batch with this `suppressed` input, or with zeros."""
 
 
-def run_until_settled(run: Run, spec: ModelSpec) -> Arrays:
+def run_until_settled(run: RunBatch, spec: ModelSpec) -> Arrays:
     """The batch's outputs, with the proposals settled. Most batches need just the one run."""
     outputs = run(None)
     unsettled = np.flatnonzero(outputs["status"] & Status.PROPOSALS_UNSETTLED.value)

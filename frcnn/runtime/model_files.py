@@ -1,21 +1,36 @@
 """Reads exported models and engines, with the descriptions that travel with them."""
 
 import hashlib
+import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from frcnn.core.contract import tensor_types
 from frcnn.core.errors import FrcnnError
 from frcnn.core.files import StrPath, read_bytes, read_text
+from frcnn.core.outputs import Kind, Output
 from frcnn.core.records import dump_record, load_record
 from frcnn.core.spec import MAX_BATCH, METADATA_KEY, ModelSpec
 
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
-REBUILD = "rebuild it on this machine with: frcnn build MODEL.onnx -o {}"
+ONNX_FILE = Kind(
+    "a model that frcnn exported",
+    lambda path: b"\x12\x05frcnn" in read_bytes(path, 16),  # The field `producer_name`.
+)
+ENGINE_INFO = Kind(
+    "the description of an engine",
+    lambda path: bool(re.match(rb'{"format": \d+, "sha256"', read_bytes(path, 32))),
+)
+ENGINE = Kind(
+    "an engine that frcnn built, with its description beside it",
+    lambda path: info_path(path).is_file() and ENGINE_INFO.recognises(info_path(path)),
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +39,10 @@ class OnnxFile:
     spec: ModelSpec
     metadata: dict[str, str]
     opset: int
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,9 +73,19 @@ class EngineFile:
     def spec(self) -> ModelSpec:
         return self.info.spec
 
+    @property
+    def sha256(self) -> str:
+        return self.info.sha256
+
+
+def how_to_rebuild(engine: StrPath) -> str:
+    force = "" if ENGINE.recognises(Path(engine)) else " --force"
+    output = shlex.quote(str(engine))
+    return f"rebuild it on this machine with: frcnn build MODEL.onnx -o {output}{force}"
+
 
 def check_batch(size: int) -> int:
-    if not 1 <= size <= MAX_BATCH:
+    if not isinstance(size, int | np.integer) or not 1 <= size <= MAX_BATCH:
         raise FrcnnError(f"The batch size must be from 1 to {MAX_BATCH}, got {size}.")
     return size
 
@@ -67,6 +96,12 @@ def is_engine(path: StrPath) -> bool:
 
 def is_model_file(path: StrPath) -> bool:
     return is_engine(path) or Path(path).suffix.lower() == ".onnx"
+
+
+def onnx_output(path: StrPath, force: bool) -> Output:
+    if is_engine(path):
+        raise FrcnnError(f"This writes an ONNX file, not {path}: frcnn build makes the engine.")
+    return Output(Path(path), ONNX_FILE, force)
 
 
 def info_path(engine: StrPath) -> Path:
@@ -92,7 +127,7 @@ def read_onnx(path: StrPath) -> OnnxFile:
     if METADATA_KEY not in metadata:
         raise FrcnnError(
             f"{path} has no frcnn model spec, so it is cut short or another tool wrote it: "
-            f"make it with: frcnn export SOURCE -o {path}"
+            f"make it with: frcnn export SOURCE -o MODEL.onnx"
         )
     spec = ModelSpec.from_json(metadata[METADATA_KEY], path)
     names = {value.name for value in (*model.graph.input, *model.graph.output)}
@@ -103,7 +138,7 @@ def read_onnx(path: StrPath) -> OnnxFile:
 
 
 def read_engine(path: StrPath) -> EngineFile:
-    rebuild = REBUILD.format(path)
+    rebuild = how_to_rebuild(path)
     if Path(path).is_file() and not Path(path).stat().st_size:
         raise FrcnnError(f"{path} is empty: {rebuild}")
     if _starts_like_onnx(read_bytes(path, 1)):

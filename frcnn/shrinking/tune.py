@@ -2,16 +2,16 @@
 
 import itertools
 import logging
-import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from frcnn.core.errors import FrcnnError
-from frcnn.core.files import StrPath, atomic_path, check_output, write_bytes
+from frcnn.core.files import StrPath
+from frcnn.core.outputs import Kind, Mark, Output, claim
 from frcnn.core.settings import Overrides
 from frcnn.core.spec import ModelSpec, Precision, Target
 from frcnn.datasets import Dataset
@@ -20,7 +20,7 @@ from frcnn.export.onnx_file import export_onnx
 from frcnn.export.stages import Export
 from frcnn.media.inputs import spread
 from frcnn.runtime.backends.cuda.driver import gpu_count
-from frcnn.runtime.model_files import is_engine
+from frcnn.runtime.model_files import onnx_output
 from frcnn.shrinking.estimates import Estimator, Trial, Variant, deployed, latency
 from frcnn.sources.source import Source
 
@@ -32,6 +32,8 @@ _PRECISIONS: dict[Target, tuple[Precision, ...]] = {
     "gpu": ("fp32", "fp16", "int8"),
 }
 _FINALISTS = 4
+_LISTING_MARK = Mark("# The calibration images that frcnn tune chose.")
+_LISTING = Kind("a list that frcnn tune wrote", _LISTING_MARK)
 _RESAMPLES = 24
 log = logging.getLogger(__name__)
 
@@ -57,11 +59,11 @@ def tune(
     *,
     max_ap_drop: float = 1.0,
     target: Target = "cpu",
+    force: bool = False,
 ) -> Tuning:
     """Search on half of `dataset`, confirm on the other half, and write the winner to `path`."""
-    if is_engine(path):
-        raise FrcnnError(f"This writes an ONNX file, not {path}.")
-    check_output(path, [sample.path for sample in dataset.samples])
+    output = onnx_output(path, force)
+    listing = Output(output.path.with_suffix(".calibration.txt"), _LISTING, force)
     if len(dataset) < MIN_IMAGES:
         raise FrcnnError(f"{len(dataset)} images are too few to tell: tuning needs {MIN_IMAGES}.")
     if target == "gpu":
@@ -70,9 +72,8 @@ def tune(
     held_out, search = dataset.split(len(dataset) // 2)
     calibration = spread([sample.path.absolute() for sample in search.samples], 64)
     export = Export(source=source, target=target, calibration=calibration)
-    trials = list(_search(export, search, max_ap_drop))
-
-    with tempfile.TemporaryDirectory() as folder:
+    with claim(output, listing, inputs=dataset.files()), tempfile.TemporaryDirectory() as folder:
+        trials = list(_search(export, search, max_ap_drop))
         baseline = _confirm(export, trials[0].variant, held_out, best := Path(folder, "same.onnx"))
         choice, file = baseline, Path(folder, "finalist.onnx")
         for finalist in _finalists(trials, search, max_ap_drop):
@@ -86,8 +87,12 @@ def tune(
                 choice, best = result, file
                 break
             log.info("It lost %.2f AP on the held-out images, in %.1f ms.", loss, result.ms)
-        listing = _write(best, path, calibration if choice.variant.precision == "int8" else [])
-    return Tuning(trials, baseline, choice, _standard_error(held_out, baseline, choice), listing)
+        is_int8 = choice.variant.precision == "int8"
+        if is_int8:
+            listing.write("".join(f"{x}\n" for x in (_LISTING_MARK.text, *calibration)).encode())
+        output.write(best.read_bytes())
+    error = _standard_error(held_out, baseline, choice)
+    return Tuning(trials, baseline, choice, error, listing.path if is_int8 else None)
 
 
 def _search(export: Export, data: Dataset, budget: float) -> Iterator[Trial]:
@@ -145,16 +150,6 @@ def _confirm(export: Export, variant: Variant, data: Dataset, file: Path) -> Tri
         return Trial(
             variant, latency(detector, data), average_precision(data.samples, found), found
         )
-
-
-def _write(model: Path, path: StrPath, calibration: Sequence[Path]) -> Path | None:
-    """Returns the list of the `calibration` images, which goes beside the model."""
-    listing = Path(path).with_suffix(".calibration.txt") if calibration else None
-    with atomic_path(path) as scratch:
-        shutil.copyfile(model, scratch)
-        if listing:
-            write_bytes(listing, "".join(f"{image}\n" for image in calibration).encode())
-    return listing
 
 
 def _finalists(trials: list[Trial], data: Dataset, budget: float) -> Iterator[Trial]:

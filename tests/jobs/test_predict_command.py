@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import onnx
 import pytest
@@ -15,7 +14,7 @@ from PIL import Image
 
 from frcnn.cli import main
 from frcnn.core.spec import METADATA_KEY
-from tests.helpers import STORED_ONNX, records, run, start
+from tests.helpers import STORED_ONNX, records, run, start, wait_for_lines
 
 
 def predict(*words, **options):
@@ -28,14 +27,6 @@ def many(tmp_path, photos):
     for i in range(200):
         (folder / f"{i:03}.png").symlink_to(photos / f"belt-{i % 6}.png")
     return folder
-
-
-def wait_for_lines(path, count):
-    for _ in range(3000):
-        if path.exists() and path.read_text().count("\n") >= count:
-            return
-        time.sleep(0.02)
-    pytest.fail(f"{path} never had {count} lines")
 
 
 def test_a_json_line_holds_what_the_api_finds(detector, photos):
@@ -103,7 +94,7 @@ def test_pycocotools_loads_both_forms_of_coco(tmp_path, photos):
 def test_a_stopped_run_keeps_its_results_and_resumes(tmp_path, many, stop, style):
     out = tmp_path / f"out.{style}"
     words = ["predict", STORED_ONNX, many, "--format", style, "-o", out]
-    process = start(*words, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = start(*words)
     wait_for_lines(journal := out if style == "jsonl" else tmp_path / "out.csv.partial", 5)
     process.send_signal(stop)
     assert "Traceback" not in process.communicate()[1]
@@ -120,17 +111,18 @@ def test_a_stopped_run_keeps_its_results_and_resumes(tmp_path, many, stop, style
 
 
 def test_an_earlier_output_outlives_a_stopped_run(tmp_path, many):
-    (out := tmp_path / "out.jsonl").write_text("earlier")
+    predict(many / "000.png", "-o", out := tmp_path / "out.jsonl")
+    earlier = out.read_text()
     process = start("predict", STORED_ONNX, many, "-o", out)
     wait_for_lines(tmp_path / "out.jsonl.partial", 2)
     process.terminate()
     process.communicate()
-    assert out.read_text() == "earlier"
+    assert out.read_text() == earlier
 
 
 def test_resume_refuses_a_file_that_is_not_ours(tmp_path, photos):
     (out := tmp_path / "notes.txt").write_text("my notes")
-    assert "line 1" in predict(photos, "-o", out, "--resume", code=1).stderr
+    assert "--force" in predict(photos, "-o", out, "--resume", code=1).stderr
     assert out.read_text() == "my notes"
 
 

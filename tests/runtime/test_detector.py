@@ -1,6 +1,9 @@
 import dataclasses
 import io
 import itertools
+import json
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +15,7 @@ from PIL import Image
 from frcnn import Detector, FrcnnError
 from frcnn.runtime.backends.cuda.driver import gpu_names
 from frcnn.runtime.model_files import read_model
-from tests.helpers import STORED_ONNX, assert_same, scene
+from tests.helpers import STORED, STORED_ONNX, assert_same, scene
 
 SIZES = [(480, 640), (333, 500), (500, 333), (480, 640), (1080, 1920), (360, 480)]
 
@@ -184,3 +187,38 @@ def test_bad_settings_and_a_closed_detector_are_errors():
         detector.predict(file.getvalue())
     with pytest.raises(FrcnnError, match="closed"):
         detector.predict(scene())
+
+
+def test_detections_can_be_selected_by_name_and_not_by_a_bare_bool(detector):
+    found = detector.predict(scene(1))
+    name = found.names[0]
+    assert found[found.names == name].names == [name] * found.names.count(name)
+    assert 0 < len(found[found.names != name]) == len(found) - found.names.count(name)
+    assert json.loads(json.dumps(found.names)) == found.names
+    with pytest.raises(FrcnnError, match="bare False"):
+        found[found.names == ["nut"]]
+
+
+def test_arguments_of_the_wrong_type_or_size_are_errors(detector):
+    for conf in ("0.5", [0.5], 10**400):
+        with pytest.raises(FrcnnError, match="conf must be"):
+            detector.predict(scene(), conf)
+    for options in ({"threads": 10**30}, {"max_batch": 10**30}, {"max_batch": "2"}):
+        with pytest.raises(FrcnnError, match="must be"):
+            Detector(STORED_ONNX, **options)
+
+
+def test_a_forked_child_can_close_a_detector_and_exit():
+    code = f"""
+import os, signal, sys
+from frcnn import Detector
+detector = Detector({str(STORED_ONNX)!r}, "cpu", threads=2)
+detector.predict({str(STORED / "belt.png")!r})
+if not os.fork():
+    signal.alarm(60)
+    detector.close()
+    del detector
+    sys.exit()
+sys.exit(os.wait()[1] != 0)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

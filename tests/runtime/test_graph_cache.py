@@ -16,7 +16,7 @@ class CountingNetwork:
         pass
 
     def capture(self, tensors, owner):
-        shape = tensors["images"].layout.shape
+        shape = tensors["images"].type.shape
         self.captures += 1
         self.live.add(shape)
         owner.callback(self.live.remove, shape)
@@ -34,7 +34,7 @@ def play(shapes, graphs=Graphs.EVICTABLE):
     with ExitStack() as owner:
         cache = GraphCache(network, owner)
         for shape in shapes:
-            cache.launch({"images": SimpleNamespace(layout=SimpleNamespace(shape=shape))})
+            cache.launch({"images": SimpleNamespace(type=SimpleNamespace(shape=shape))})
     assert not network.live
     return network
 

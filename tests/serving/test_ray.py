@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from frcnn.jobs.cluster import LOOPBACK
+from frcnn.jobs.cluster import LOOPBACK, split_into_blocks
+from frcnn.jobs.tasks import Task
+from frcnn.media.origins import Origin
 from tests.helpers import ROOT, STORED_ONNX, records, run, start
 
 pytest.importorskip("ray")
@@ -96,3 +98,9 @@ def test_a_killed_worker_on_a_two_node_cluster_costs_nothing(job, tmp_path):
         process.communicate()
     expected = run("predict", STORED_ONNX, job, code=1).stdout
     assert_same_records(records(out.read_text()), records(expected))
+
+
+def test_each_video_is_a_block_of_its_own():
+    names = ["a.jpg", "b.jpg", "c.mp4", "d.mp4", "e.jpg"]
+    blocks = split_into_blocks([Task(Origin.parse(name)) for name in names])
+    assert list(map(len, blocks)) == [2, 1, 1, 1]

@@ -49,7 +49,10 @@ def test_no_text_of_the_users_reaches_the_config(model, tmp_path):
     assert "count: 3 kind: KIND_GPU gpus: [1]" in config
     assert "dynamic_batching" in config
     assert not any(word in config for word in ("odd", "quoted"))
-    assert "exists already" in run("triton", model, "-o", tmp_path, code=1).stderr
+    assert "--grpc-address=127.0.0.1" in run("triton", model, "-o", tmp_path).stderr
+    with (tmp_path / "frcnn/config.pbtxt").open("a") as file:
+        file.write("# Tuned for our server.\n")
+    assert "--force" in run("triton", model, "-o", tmp_path, code=1).stderr
     assert (
         "letters, digits" in run("triton", model, "-o", tmp_path, "--name", '../x"', code=1).stderr
     )

@@ -38,6 +38,8 @@ def open_backend(
     index = parse_device(device)
     if max_batch is not None:
         check_batch(max_batch)
+    if threads is not None and threads not in range(4097):
+        raise FrcnnError(f"threads must be a whole number up to 4096, got {threads!r:.20}.")
     if isinstance(model, EngineFile):
         if index is None:
             raise FrcnnError(

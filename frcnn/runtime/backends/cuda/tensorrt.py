@@ -12,7 +12,7 @@ from frcnn.core.files import CacheEntry
 from frcnn.runtime.backends.cuda.buffers import DeviceTensors
 from frcnn.runtime.backends.cuda.driver import Gpu
 from frcnn.runtime.backends.cuda.network import Graphs, Launch, Network
-from frcnn.runtime.model_files import REBUILD, EngineFile
+from frcnn.runtime.model_files import EngineFile, how_to_rebuild
 
 LIBRARIES = {"tensorrt": "tensorrt", "tensorrt_rtx": "rtx"}
 """Module names, in order of preference, and the extras that install them."""
@@ -41,7 +41,7 @@ def library_for(engine: EngineFile) -> Any:
     """The library that built `engine`, at the same version."""
     info = engine.info
     built = f"{engine.path} was built with {info.library} {info.version}"
-    rebuild = REBUILD.format(engine.path)
+    rebuild = how_to_rebuild(engine.path)
     if not importlib.util.find_spec(info.library):
         raise FrcnnError(f"{built}, which is not installed: install that, or {rebuild}")
     trt = require(info.library, LIBRARIES[info.library])
@@ -99,7 +99,7 @@ class TensorRtNetwork:
             built_for = f", built for {file.info.gpu}," if file.info.gpu else ""
             raise FrcnnError(
                 f"{file.path}{built_for} does not load on this {gpu.name} "
-                f"({self._logger.take()}): {REBUILD.format(file.path)}"
+                f"({self._logger.take()}): {how_to_rebuild(file.path)}"
             )
         self._activation_bytes = max(self._engine.device_memory_size_v2, 1)
         self._activations = gpu.allocate(self._activation_bytes, owner)
@@ -170,7 +170,7 @@ class RtxNetwork(TensorRtNetwork):
         if gpu.architecture == TURING and file.info.gpu is None:
             raise FrcnnError(
                 f"{file.path} was built with no GPU, and so for RTX 30 cards and later, not for "
-                f"this {gpu.name}: {REBUILD.format(file.path)}"
+                f"this {gpu.name}: {how_to_rebuild(file.path)}"
             )
         super().__init__(trt, file, gpu, stream, owner)
 
