@@ -4,13 +4,16 @@ import colorsys
 from functools import lru_cache
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from frcnn.core.detections import Detections
 from frcnn.core.errors import FrcnnError, first_line
+from frcnn.core.outputs import Kind, Mark, Output
 from frcnn.media.images import ImageLike, load_frame
 
 CONFIDENT = 0.5
+_MARK = Mark("Picture drawn by frcnn")
+PICTURE = Kind("a picture that frcnn drew", _MARK)
 _GOLDEN_RATIO = 0.618034  # Stepping the hue by this keeps neighbouring labels far apart.
 
 
@@ -42,6 +45,14 @@ def draw(
         pen.rectangle((x, y, x + width, y + height), fill=colour)
         pen.text((x + 2 * line - left, y + 2 * line - top), text, fill="black", font=face)
     return canvas
+
+
+def save_picture(picture: Image.Image, output: Output) -> None:
+    """As a JPEG or a PNG, by the output's name."""
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("Comment", _MARK.text)
+    with output.writing() as scratch:
+        picture.save(scratch, quality=90, compress_level=1, comment=_MARK.text, pnginfo=notes)
 
 
 def side_by_side(left: Image.Image, right: Image.Image) -> Image.Image:

@@ -6,16 +6,18 @@ import io
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from frcnn.core.errors import FrcnnError, first_line, install_hint
-from frcnn.core.files import read_bytes
+from frcnn.core.files import StrPath, read_bytes, refuse_special_file
 from frcnn.core.spec import Size
 from frcnn.media.device_arrays import DeviceArray
+from frcnn.media.tiffs import is_tiff, opened_tiff, pillow_misreads, read_bands
 
 ImageLike = Any
 """A path, encoded bytes, a PIL image, or a (height, width, bands) array on the host or a GPU."""
@@ -54,11 +56,31 @@ class Frame:
         return Image.fromarray(np.ascontiguousarray(pixels, np.uint8))
 
 
+@dataclass(frozen=True)
+class Page:
+    """One of the pictures in a TIFF or an animation, counted from 0."""
+
+    path: StrPath
+    index: int
+
+
+class SeveralPages(FrcnnError):
+    def __init__(self, name: object, count: int) -> None:
+        super().__init__(
+            f"{name} has {count} pages, and this takes one picture: frcnn predict reads them all. "
+            f"In Python, open it with Pillow, and seek() to each."
+        )
+        self.count = count
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return FrcnnError, self.args
+
+
 def load_frame(image: ImageLike, channels: int = 3, *, bgr: bool = False) -> Frame:
     """Decode `image` for a model with that many `channels`. `bgr` applies to arrays alone."""
     if isinstance(image, Frame):
         return image
-    if isinstance(image, (*ENCODED, Image.Image)):
+    if isinstance(image, (*ENCODED, Image.Image, Page)):
         return _from_array(_decode(image, channels), channels, bgr=False)
     if isinstance(image, np.ndarray | DeviceArray):
         return _from_array(image, channels, bgr=bgr)
@@ -68,12 +90,26 @@ def load_frame(image: ImageLike, channels: int = 3, *, bgr: bool = False) -> Fra
     )
 
 
-def read_header(path: os.PathLike[str]) -> tuple[Size, bool]:
-    """The size that `load_frame` would give, and whether EXIF turns the image on its side."""
+def read_header(path: Path | Page) -> tuple[Size, int]:
+    """The size that `load_frame` would give, and the EXIF orientation that it would undo."""
     with _opened(path) as image:
-        # Pillow turns a TIFF itself.
-        turned = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)
-        return (image.size if turned else image.size[::-1]), turned
+        if not isinstance(image, Image.Image):
+            size, orientation = (image.imagelength, image.imagewidth), _tiff_orientation(image)
+        elif image.format == "TIFF":  # Pillow has turned it already.
+            return image.size[::-1], _orientation(image)
+        else:
+            size, orientation = image.size[::-1], _orientation(image)
+    return (size[::-1] if orientation >= 5 else size), orientation
+
+
+def check_whole(path: Path) -> None:
+    """Raise if the file cannot be decoded to its end. For a JPEG, this is quicker than loading."""
+    with _opened(path) as image:
+        if isinstance(image, Image.Image):
+            image.draft(None, (1, 1))
+            image.load()
+        else:
+            read_bands(image)
 
 
 def _from_array(pixels: NDArray[Any] | DeviceArray, channels: int, *, bgr: bool) -> Frame:
@@ -98,6 +134,8 @@ def _from_array(pixels: NDArray[Any] | DeviceArray, channels: int, *, bgr: bool)
 
 def _decode(source: ImageLike, channels: int) -> NDArray[Any]:
     with _opened(source) as image:
+        if not isinstance(image, Image.Image):
+            return _upright(read_bands(image), _tiff_orientation(image))
         image.load()
         if _orientation(image) != 1:
             image = ImageOps.exif_transpose(image)
@@ -115,23 +153,45 @@ def _decode(source: ImageLike, channels: int) -> NDArray[Any]:
         return np.asarray(image if image.mode in as_stored else image.convert("RGB"))
 
 
-def _orientation(image: Image.Image) -> Any:
-    return image.getexif().get(ExifTags.Base.Orientation, 1)
+def _orientation(image: Image.Image) -> int:
+    value = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return int(value) if value in range(1, 9) else 1
+
+
+def _tiff_orientation(page: Any) -> int:
+    return int(page.tags.valueof("Orientation", 1))
+
+
+def orientation_steps(orientation: int) -> tuple[bool, bool, bool]:
+    """What makes stored pixels upright: whether to swap the axes, and then to flip x, and y."""
+    return orientation >= 5, orientation in (2, 3, 6, 7), orientation in (3, 4, 7, 8)
+
+
+def _upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
+    swap, flip_x, flip_y = orientation_steps(orientation)
+    pixels = pixels.swapaxes(0, 1) if swap else pixels
+    return np.ascontiguousarray(pixels[:: -1 if flip_y else 1, :: -1 if flip_x else 1])
 
 
 @contextlib.contextmanager
-def _opened(source: ImageLike) -> Iterator[Image.Image]:
+def _opened(source: ImageLike) -> Iterator[Any]:
+    """A PIL image at the right page, or else a page of tifffile's that Pillow would misread."""
+    source, index = (source.path, source.index) if isinstance(source, Page) else (source, None)
     is_path = isinstance(source, str | os.PathLike)
     name = source if is_path else "the image"
     _register_heif()
+    if is_path:
+        refuse_special_file(source)
     try:
         if isinstance(source, Image.Image):
             yield source
             return
-        with Image.open(source if is_path else io.BytesIO(source)) as image:
-            if image.format == "EPS":  # Pillow would hand it to Ghostscript, which runs it.
-                raise UnidentifiedImageError
-            yield image
+        with open(source, "rb") if is_path else io.BytesIO(source) as file:
+            seekable = file if file.seekable() else io.BytesIO(file.read())
+            with _at_page(seekable, name, index) as image:
+                yield image
+    except FrcnnError:
+        raise
     except UnidentifiedImageError as error:
         if is_path:
             read_bytes(source, 1)
@@ -139,6 +199,32 @@ def _opened(source: ImageLike) -> Iterator[Image.Image]:
         raise FrcnnError(f"Cannot read {name}: it is not in a known image format.{heic}") from error
     except Exception as error:  # Pillow's decoders raise many kinds.
         raise FrcnnError(f"Cannot read {name}: {first_line(error)}.") from error
+
+
+@contextlib.contextmanager
+def _at_page(file: IO[bytes], name: object, index: int | None) -> Iterator[Any]:
+    place = index or 0
+    if is_tiff(file):
+        with opened_tiff(file) as pages:
+            if index is None and len(pages) > 1:
+                raise SeveralPages(name, len(pages))
+            page = pages[place]
+            if pillow_misreads(page):
+                if page.imagelength * page.imagewidth > MAX_PIXELS:
+                    raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+                yield page
+                return
+            place = page.index
+    with Image.open(file) as image:
+        if image.format == "EPS":  # Pillow would hand it to Ghostscript, which runs it.
+            raise UnidentifiedImageError
+        # The further pictures in a phone's JPEG or HEIC are only previews and depth maps.
+        is_animation = image.format in ("GIF", "PNG", "WEBP", "AVIF")
+        if index is None and is_animation and getattr(image, "is_animated", False):
+            raise SeveralPages(name, image.n_frames)  # type: ignore[attr-defined]
+        if place:
+            image.seek(place)
+        yield image
 
 
 @functools.cache

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from frcnn.core.errors import FrcnnError, first_line
+from frcnn.core.errors import FrcnnError
 from frcnn.core.files import StrPath, read_text
+from frcnn.core.urls import shown
 from frcnn.media.images import ImageLike
 
 IMAGE_SUFFIXES = frozenset(
@@ -26,16 +27,17 @@ def find_images(
 ) -> list[Path]:
     """Named files as they are, and the files under named folders in a stable order.
 
-    Hidden files are passed over, and so is the folder `skip`.
+    Hidden files are passed over, and so is the folder `skip`. A subfolder that cannot be listed
+    is given as if it were a file, so that reading it reports the cause in its turn.
     """
     found = []
     for path in map(Path, [inputs] if isinstance(inputs, str | os.PathLike) else inputs):
-        if not path.exists():
-            raise FrcnnError(f"{path} does not exist.")
-        if not path.is_dir():
+        if not os.path.lexists(path):
+            raise FrcnnError(f"{shown(path)} does not exist.")
+        if not os.path.isdir(path):
             found.append(path)
             continue
-        inside = [file for file in walk(path, skip) if file.suffix.lower() in suffixes]
+        inside = [x for x in walk(path, skip) if x.suffix.lower() in suffixes or os.path.isdir(x)]
         if not inside:
             raise FrcnnError(f"There are no images in {path}.")
         found += inside
@@ -43,22 +45,23 @@ def find_images(
 
 
 def walk(folder: Path, skip: StrPath | None = None) -> Iterator[Path]:
-    """The files under `folder` that are not hidden, in a stable order."""
-    return _walk(folder, set() if skip is None else {Path(skip).resolve()})
+    """The files under `folder` that are not hidden, in a stable order, and unlistable folders."""
+    return _walk(folder, set() if skip is None else {os.path.realpath(skip)})
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    seen.add(folder.resolve())  # Links may lead in a circle.
+def _walk(folder: Path, seen: set[str]) -> Iterator[Path]:
+    seen.add(os.path.realpath(folder))  # Links may lead in a circle.
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise FrcnnError(f"Cannot list {folder}: {first_line(error)}.") from error
+    except OSError:
+        yield folder
+        return
     for entry in entries:
         if entry.name.startswith(".") or entry.name in _JUNK_FOLDERS:
             continue
-        if not entry.is_dir():
+        if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
             yield Path(entry)
-        elif Path(entry).resolve() not in seen:
+        elif os.path.realpath(entry) not in seen:
             yield from _walk(Path(entry), seen)
 
 
@@ -78,7 +81,7 @@ def gather_images(given: Images | None) -> list[ImageLike]:
             images.append(item)
         elif Path(item).suffix.lower() == ".txt":
             lines = filter(None, map(str.strip, read_text(item).splitlines()))
-            images += find_images([Path(item).parent / line for line in lines])
+            images += find_images([Path(item).parent / x for x in lines if not x.startswith("# ")])
         else:
             images += find_images(item)
     return images

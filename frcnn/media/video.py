@@ -1,108 +1,124 @@
-"""Reads video files, cameras and streams as upright frames, and writes videos, through PyAV."""
+"""Reads a video file, a camera or a stream, as the frames that a player would show."""
 
+import heapq
 import re
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from fractions import Fraction
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core.errors import FrcnnError, first_line
-from frcnn.core.files import StrPath, atomic_path
+from frcnn.core.errors import FrcnnError
+from frcnn.core.files import refuse_special_file
+from frcnn.media.origins import Origin
 
-VIDEO_SUFFIXES = frozenset(
-    ".3gp .avi .flv .h264 .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .ts .webm .wmv".split()
-)
 _TIMEOUT_S = 15
-
-
-def is_stream(source: str) -> bool:
-    """Whether `source` is a URL, or a camera: its number or /dev/videoN."""
-    return bool(re.match(r"[a-zA-Z][\w+]+://", source)) or _is_camera(source)
-
-
-def is_video(source: str) -> bool:
-    return is_stream(source) or Path(source).suffix.lower() in VIDEO_SUFFIXES
-
-
-def public_name(source: str) -> str:
-    """`source` without the password or tokens that a URL may carry."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", source) if is_stream(source) else source
-
-
-def _is_camera(source: str) -> bool:
-    return bool(re.fullmatch(r"/dev/video\d+", source)) or (
-        source.isdecimal() and not Path(source).exists()
-    )
 
 
 @dataclass(frozen=True)
 class VideoFrame:
-    """`pixels` are upright RGB. `time` is in seconds from the start."""
+    """`index` counts every frame, lost ones too. `time` is in seconds from the start."""
 
-    pixels: NDArray[np.uint8]
     index: int
     time: Fraction
+    decoded: Any = field(repr=False)
+    pixel_aspect: Fraction = Fraction(1)
+
+    @cached_property
+    def pixels(self) -> NDArray[np.uint8]:
+        """Upright RGB, with square pixels. Made on demand, since a live source drops most
+        frames."""
+        width = max(round(self.decoded.width * self.pixel_aspect), 1)
+        rgb = self.decoded.to_ndarray(format="rgb24", width=width)
+        return np.ascontiguousarray(np.rot90(rgb, round(self.decoded.rotation / 90)))
+
+
+@dataclass(frozen=True)
+class Damage:
+    """At frame `index`, where `lost` frames are missing."""
+
+    index: int
+    lost: int
+
+    def describe(self, name: object) -> str:
+        lost = f"{self.lost} lost, and " if self.lost else ""
+        return (
+            f"{name} is damaged at frame {self.index}: {lost}the picture may be smeared until the "
+            f"next key frame."
+        )
 
 
 class Video:
-    """Iterate it once for its frames. A live one skips to the newest each time."""
+    """One connection to `origin`. Iterate it once, for its frames and any damage, in order."""
 
-    def __init__(self, source: StrPath) -> None:
+    def __init__(self, origin: Origin) -> None:
         import av
 
-        source = str(source)
-        self.name = public_name(source)
-        kind = None
-        if _is_camera(source):
+        self.origin = origin
+        address, kind = origin.address, None
+        if origin.kind == "camera":
             kind = "avfoundation" if sys.platform == "darwin" else "v4l2"
-            source = f"/dev/video{source}" if source.isdecimal() and kind == "v4l2" else source
-        remote = is_stream(source)
+            address = f"/dev/video{address}" if address.isdecimal() and kind == "v4l2" else address
+        elif origin.kind == "file":
+            refuse_special_file(address)
+            address = f"file:{address}"
         # Before version 19, PyAV fails on tags that are not UTF-8 unless it is told not to.
         is_old = int(av.__version__.split(".")[0]) < 19
         lenient: dict[str, Any] = {"metadata_errors": "ignore"} if is_old else {}
+        timeout = None if origin.kind == "file" else _TIMEOUT_S
         with self._reading():
-            self._container = av.open(
-                source if remote else f"file:{source}",
-                format=kind,
-                timeout=_TIMEOUT_S if remote else None,
-                **lenient,
-            )
+            self._container = av.open(address, format=kind, timeout=timeout, **lenient)
         stream: Any = self._container.streams.best("video")
         if stream is None:
             self._container.close()
-            raise FrcnnError(f"{self.name} has no video in it.")
+            raise FrcnnError(f"{origin} has no video in it.")
         self._stream = stream
-        self.live = remote and not self._container.duration
+        # A playlist's size is only that of its own text.
+        has_size = (self._container.size or 0) > 0 and self._container.format.name not in (
+            "hls",
+            "dash",
+        )
+        self.live = origin.kind != "file" and not (self._container.duration or has_size)
         self.rate = Fraction(stream.guessed_rate or stream.average_rate or 25)
         # Frame threads add delay.
         stream.codec_context.thread_type = "SLICE" if self.live else "AUTO"
 
-    def __iter__(self) -> Iterator[VideoFrame]:
-        decoded = _newest(self._decode()) if self.live else self._decode()
-        for index, time, frame in decoded:
-            with self._reading():
-                pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-            yield VideoFrame(np.ascontiguousarray(pixels), index, time)
-
-    def _decode(self) -> Iterator[tuple[int, Fraction, Any]]:
-        index, packets, start, time = 0, 0, None, Fraction(0)
+    def __iter__(self) -> Iterator[VideoFrame | Damage]:
+        stream, losses = self._stream, _Losses(self._stream, self.rate)
+        shape = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
+        aspect = (
+            Fraction(shape.numerator, shape.denominator) if 1 / 8 <= shape <= 8 else Fraction(1)
+        )
+        index, start, time = 0, None, Fraction(0)
         with self._container, self._reading():
-            for packet in self._container.demux(self._stream):
-                packets += packet.size > 0
-                for frame in packet.decode():
-                    time = index / self.rate if frame.pts is None else frame.pts * frame.time_base
-                    start = time if start is None else start
-                    yield index, time - start, frame
-                    index += 1
-            if not index or self._stopped_early(packets, time):
-                raise FrcnnError(f"{self.name} is cut short: it ends after {index} frames.")
+            for frame in self._decode(losses):
+                if (lost := losses.before(frame)) is not None:
+                    yield Damage(index, lost)
+                    index += lost
+                time = index / self.rate if frame.pts is None else _seconds(frame)
+                start = time - index / self.rate if start is None else start
+                yield VideoFrame(index, time - start, frame, aspect)
+                index += 1
+            if not index or self._stopped_early(losses.packets, time):
+                raise FrcnnError(f"{self.origin} is cut short: it ends after {index} frames.")
+            if (lost := losses.at_the_end()) is not None:
+                yield Damage(index, lost)
+
+    def _decode(self, losses: "_Losses") -> Iterator[Any]:
+        import av
+
+        for packet in self._container.demux():
+            losses.note(packet)
+            if packet.stream is self._stream:
+                try:
+                    yield from packet.decode()
+                except av.InvalidDataError:
+                    losses.note_failure()
 
     def _stopped_early(self, packets: int, time: Fraction) -> bool:
         """FFmpeg reports the end of a cut file as an ordinary end."""
@@ -126,84 +142,69 @@ class Video:
         try:
             yield
         except (av.FFmpegError, OSError, ValueError) as error:
-            reason = getattr(error, "strerror", None) or first_line(error)
-            raise FrcnnError(f"Cannot read {self.name}: {reason}.") from error
+            # Its own text, and so its traceback, has the whole address.
+            reason = getattr(error, "strerror", None) or type(error).__name__
+            raise FrcnnError(f"Cannot read {self.origin}: {reason}.") from None
 
 
-def _newest(items: Iterator[Any]) -> Iterator[Any]:
-    """Reads `items` on a thread, as fast as they come, and drops those that nobody took."""
-    changed = threading.Condition()
-    latest: list[Any] = []
-    ending: list[Exception | None] = []
-
-    def read() -> None:
-        failure = None
-        try:
-            for item in items:
-                with changed:
-                    if ending:
-                        break
-                    latest[:] = [item]
-                    changed.notify()
-        except Exception as error:
-            failure = error
-        with changed:
-            ending.append(failure)
-            changed.notify()
-
-    threading.Thread(target=read, daemon=True).start()
-    try:
-        while True:
-            with changed:
-                changed.wait_for(lambda: latest or ending)
-                if not latest:
-                    break
-                item = latest.pop()
-            yield item
-        if ending[0]:
-            raise ending[0]
-    finally:
-        ending.append(None)
+def _seconds(frame: Any) -> Fraction:
+    return Fraction(frame.pts * frame.time_base.numerator, frame.time_base.denominator)
 
 
-class VideoWriter:
-    """Writes H.264 in an MP4. The file appears at `close`, with the frames written so far."""
+class _Losses:
+    """Tells frames that were lost from the pauses of a video whose rate varies.
 
-    def __init__(self, path: Path, rate: Fraction) -> None:
-        self._path, self._rate = path, rate
-        self._open = ExitStack()
-        self._stream: Any = None
-        self._tick = Fraction(1, rate.numerator * max(90000 // rate.numerator, 1))
-        self._last = -1
+    A packet that was read and gave no frame is one lost. Where the container itself is damaged,
+    packets vanish unread, and only the time that has passed says how many.
+    """
 
-    def write(self, pixels: NDArray[np.uint8], time: Fraction) -> None:
-        import av
+    def __init__(self, stream: Any, rate: Fraction) -> None:
+        self._stream, self._rate = stream, rate
+        self._is_matroska = "matroska" in stream.container.format.name
+        self.packets = 0
+        self._awaited: list[int] = []
+        """A heap of the times of the packets that have given no frame yet."""
+        self._failures = 0
+        self._hole_ends: int | None = None
+        """The time of the first packet after the last damaged part of the container."""
+        self._last: Any = None
+        self._next_position: int | None = None
 
-        # Players want 4:2:0, which wants even sides.
-        pixels = np.pad(pixels, ((0, len(pixels) % 2), (0, pixels.shape[1] % 2), (0, 0)), "edge")
-        frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-        frame.pts = self._last = max(round(time / self._tick), self._last + 1)
-        frame.time_base = self._tick
-        try:
-            if self._stream is None:
-                self._start(frame.width, frame.height)
-            self._stream.container.mux(self._stream.encode(frame))
-        except OSError as error:
-            self._open.__exit__(type(error), error, None)
-            raise
+    def note(self, packet: Any) -> None:
+        is_ours = packet.stream is self._stream
+        if is_ours and packet.size:
+            self.packets += 1
+            if packet.pts is not None and not packet.is_discard:
+                heapq.heappush(self._awaited, packet.pts)
+                if packet.is_corrupt or self._follows_a_hole(packet):
+                    self._hole_ends = packet.pts
+            self._next_position = packet.pos
+        if self._next_position is not None:
+            self._next_position += packet.size + 16  # And room for its header.
 
-    def _start(self, width: int, height: int) -> None:
-        import av
+    def _follows_a_hole(self, packet: Any) -> bool:
+        """FFmpeg skips to Matroska's next cluster without a word."""
+        if not (self._is_matroska and packet.pos and self._next_position):
+            return False
+        return bool(packet.pos > self._next_position + 48)
 
-        scratch = self._open.enter_context(atomic_path(self._path))
-        container = av.open(f"file:{scratch}", "w", options={"movflags": "+faststart"})
-        self._open.enter_context(container)
-        stream: Any = container.add_stream("libx264", self._rate, {"preset": "veryfast"})
-        codec = stream.codec_context
-        codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
-        stream.time_base = codec.time_base = self._tick
-        self._open.callback(lambda: container.mux(stream.encode(None)))
-        self._stream = stream
+    def note_failure(self) -> None:
+        self._failures += 1
 
-    def close(self) -> None:
-        self._open.close()
+    def before(self, frame: Any) -> int | None:
+        """How many frames were lost just before this one. None means no damage at all."""
+        if frame.pts is None:
+            failures, self._failures = self._failures, 0
+            return failures or None
+        skipped = 0
+        while self._awaited and self._awaited[0] <= frame.pts:
+            skipped += heapq.heappop(self._awaited) < frame.pts
+        lost = skipped if self._failures else 0  # An interlaced frame may simply have two packets.
+        if self._last and self._hole_ends is not None and self._last.pts < self._hole_ends:
+            lost = max(lost, round((_seconds(frame) - _seconds(self._last)) * self._rate) - 1)
+        self._last = frame
+        self._failures = max(self._failures - lost, 0)
+        return lost if lost or frame.is_corrupt else None
+
+    def at_the_end(self) -> int | None:
+        return len(self._awaited) if self._failures else None

@@ -4,13 +4,14 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import ExifTags, Image
 
 from frcnn import Detections, FrcnnError
 from frcnn.media.drawing import draw
-from frcnn.media.images import load_frame, read_header
+from frcnn.media.images import Page, load_frame, read_header
 from frcnn.media.inputs import find_images
-from tests.helpers import assert_same, scene
+from tests.helpers import STORED_ONNX, assert_same, records, run, scene
 
 T = Image.Transpose
 STORED_AS = {
@@ -63,7 +64,7 @@ def test_real_files_of_every_format_are_read(material, detector):
     files = [f for f in (material / "data/formats").rglob("*.*") if "LICENSE" not in f.name]
     assert sorted(files) == sorted(find_images(material / "data/formats"))
     for file in files:
-        assert detector.predict(file).image_size == read_header(file)[0], file
+        assert detector.predict(Page(file, 0)).image_size == read_header(Page(file, 0))[0], file
     upright, *turned = (rgb(file) for file in sorted(material.glob("data/formats/exif/*.jpg")))
     for pixels in turned:
         assert np.abs(pixels.astype(int) - upright).mean() < 5
@@ -127,3 +128,48 @@ def test_labels_grow_with_the_image(side):
     picture = np.asarray(draw(np.zeros((side, side, 3), np.uint8), found))
     label_height = picture[: side // 2].any((1, 2)).sum()
     assert max(10, side / 60) <= label_height <= side / 5
+
+
+@pytest.mark.parametrize("name", ["pages.tif", "pages.gif", "pages.png"])
+def test_every_page_gets_a_result_and_predict_says_that_there_are_several(tmp_path, detector, name):
+    first, *rest = pages = [Image.fromarray(scene(i, (120, 160))).quantize() for i in range(3)]
+    first.convert("RGB").save(
+        path := tmp_path / name, save_all=True, append_images=[x.convert("RGB") for x in rest]
+    )
+    lines = records(run("predict", STORED_ONNX, path, "--draw", tmp_path / "out").stdout)
+    assert [line["frame"] for line in lines] == [0, 1, 2]
+    for line, page in zip(lines, pages, strict=True):
+        scores = [found["score"] for found in line["detections"]]
+        assert scores == pytest.approx(detector.predict(page).scores, abs=1e-5)
+    assert len(list((tmp_path / "out").iterdir())) == 3
+    with pytest.raises(FrcnnError, match="has 3 pages"):
+        detector.predict(path)
+
+
+@pytest.mark.parametrize("photometric", ["rgb", "minisblack"])
+@pytest.mark.parametrize("planes", ["contig", "separate"])
+@pytest.mark.parametrize("depth", [np.uint8, np.uint16])
+def test_tiffs_as_mapping_tools_write_them(tmp_path, photometric, planes, depth):
+    plain = scene(0, (64, 96))
+    stored = plain.astype(depth) * (np.iinfo(depth).max // 255)
+    layout = {
+        "photometric": photometric,
+        "planarconfig": planes,
+        "tile": (32, 32),
+        "compression": "zlib",
+    }
+    with tifffile.TiffWriter(path := tmp_path / "map.tif", bigtiff=True) as file:
+        for pixels, is_overview in ((stored, 0), (stored[::2, ::2], 1)):
+            pixels = pixels.transpose(2, 0, 1) if planes == "separate" else pixels
+            file.write(pixels, subfiletype=is_overview, **layout)
+    np.testing.assert_array_equal(rgb(path), plain)
+    assert read_header(path)[0] == (64, 96)
+
+
+def test_a_tiff_of_many_bands_is_refused_for_that(tmp_path):
+    bands = np.zeros((8, 8, 6), np.uint16)
+    tifffile.imwrite(
+        path := tmp_path / "m.tif", bands, photometric="minisblack", planarconfig="contig"
+    )
+    with pytest.raises(FrcnnError, match="6 bands"):
+        load_frame(path)
