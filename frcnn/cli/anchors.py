@@ -8,8 +8,9 @@ import click
 
 from frcnn.cli import options
 from frcnn.core.errors import FrcnnError, require
-from frcnn.core.files import atomic_path, check_output
+from frcnn.core.outputs import Output, check_outputs
 from frcnn.core.settings import Settings, as_options
+from frcnn.sources.presets import stock_settings
 
 
 @click.command("anchors")
@@ -19,34 +20,44 @@ from frcnn.core.settings import Settings, as_options
 @click.option(
     "--image", metavar="NAME", help="Which image to draw.  [default: the first with a box]"
 )
-@click.option("--at", type=(float, float), metavar="X Y", help="Where.  [default: its first box]")
+@click.option(
+    "--at",
+    type=(click.FloatRange(-options.LARGEST, options.LARGEST),) * 2,
+    metavar="X Y",
+    help="Where.  [default: its first box]",
+)
 @options.as_json
+@options.force
 @options.source
 def command(
     dataset: Path,
     split: str | None,
-    images: Path | None,
     model: str | None,
     draw: Path | None,
     image: str | None,
     at: tuple[float, float] | None,
     as_json: bool,
+    force: bool,
     **source_options: Any,
 ) -> None:
     """Show how well anchors cover the labelled boxes, and suggest better ones."""
     require("torchvision", "train")
-    from frcnn.datasets import load_dataset
+    from frcnn.media.drawing import PICTURE, save_picture
     from frcnn.training import coverage
 
-    data = load_dataset(dataset, split, images)
+    data = options.open_dataset(dataset, split, source_options)
     if draw:
-        check_output(draw, [sample.path for sample in data.samples])
+        check_outputs([Output(draw, PICTURE, force)], data.files())
         if draw.suffix.lower() not in (".png", ".jpg", ".jpeg"):
             raise FrcnnError(f"The picture's name must end in .png or .jpg, got {draw}.")
     if model:
         grid = coverage.grid_of(options.open_source(model, source_options).model)
     else:
-        grid = coverage.default_grid(Settings(**options.overrides_from(source_options)))
+        grid = coverage.default_grid(
+            Settings(
+                **stock_settings(source_options["arch"]) | options.overrides_from(source_options)
+            )
+        )
     now = coverage.coverage(data, grid)
     suggestion = coverage.suggest(data, grid)
     then = coverage.coverage(data, grid.with_anchors(**suggestion))
@@ -62,8 +73,7 @@ def command(
         sample = next(wanted if image else (s for s in data.samples if len(s.boxes)), None)
         if sample is None:
             raise FrcnnError(f"The dataset has no image named {image}.")
-        with atomic_path(draw) as scratch:
-            coverage.draw_anchors(sample, grid, at).save(scratch)
+        save_picture(coverage.draw_anchors(sample, grid, at), Output(draw, PICTURE, force))
 
 
 def _print(now: dict[str, Any], then: dict[str, Any]) -> None:

@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import math
+import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
 from frcnn.cli import options
+from frcnn.core.outputs import check_outputs
 
 
 @click.command("eval")
@@ -24,32 +26,41 @@ from frcnn.cli import options
 )
 @options.as_json
 @options.plot
+@options.force
 @options.source
 def command(
     model: str,
     dataset: Path,
     split: str | None,
-    images: Path | None,
     device: str,
     max_dets: int,
     as_json: bool,
     plot: Path | None,
+    force: bool,
     **source_options: Any,
 ) -> None:
     """Measure COCO AP, and find the confidence threshold with the best F1.
 
     MODEL is an ONNX file, an engine or a SOURCE. DATASET is a VOC folder or a COCO JSON file.
     """
-    from frcnn.datasets import load_dataset
     from frcnn.evaluation.accuracy import measure_accuracy
-    from frcnn.evaluation.plots import check_plot, plot_precision_recall
+    from frcnn.evaluation.class_order import order_that_fits
+    from frcnn.evaluation.plots import chart_output, plot_precision_recall
 
-    check_plot(plot)
-    data = load_dataset(dataset, split, images)
+    figure = chart_output(plot, force) if plot else None
+    data = options.open_dataset(dataset, split, source_options)
+    check_outputs([figure] if figure else [], data.files())
     with options.open_detector(model, device, source_options, round_as_gpu=True) as detector:
         data = data.for_classes(detector.spec.class_names)
-        results = detector.stream([sample.path for sample in data.samples])
-        report = measure_accuracy(data, list(options.progress(results, len(data))), max_dets)
+        stream = detector.stream([sample.path for sample in data.samples])
+        results = list(options.progress(stream, len(data)))
+    report, order = measure_accuracy(data, results, max_dets), order_that_fits(data, results)
+    if order:
+        click.echo(
+            f"The model's class names seem to be in the wrong order. Its boxes fit the labels "
+            f"with: --classes {shlex.quote(','.join(order))}",
+            err=True,
+        )
     if report.capped:
         click.echo(
             f"The cap of {max_dets} detections was hit in {report.capped} images, which lowers "
@@ -63,6 +74,7 @@ def command(
             "best_f1": best and dataclasses.asdict(best),
             "images": report.images,
             "images_capped": report.capped,
+            "class_order_that_fits": order,
             "boxes_dropped": data.dropped,
         }
         click.echo(json.dumps({**report.ap, **more}, indent=2))
@@ -77,5 +89,5 @@ def command(
                 f"The best F1, {best.f1:.3f}, is at --conf {math.floor(1000 * best.conf) / 1000} "
                 f"(precision {best.precision:.3f}, recall {best.recall:.3f})."
             )
-    if plot:
-        plot_precision_recall(plot, report.curves)
+    if figure:
+        plot_precision_recall(figure, report.curves)

@@ -9,8 +9,7 @@ import click
 
 from frcnn.cli import options
 from frcnn.core.errors import require
-from frcnn.core.files import check_output
-from frcnn.sources.presets import BACKBONES, DEFAULT_BACKBONE
+from frcnn.sources.presets import BACKBONES, DEFAULT_BACKBONE, stock_settings
 from frcnn.training.recipe import Recipe
 
 
@@ -20,6 +19,7 @@ from frcnn.training.recipe import Recipe
 @click.option(
     "--val", metavar="SPLIT|DATASET", help="What to validate on.  [default: see the manual]"
 )
+@click.option("--val-images", type=options.PATH, help="Where that dataset's images are.")
 @click.option(
     "--backbone",
     type=click.Choice(list(BACKBONES)),
@@ -45,45 +45,47 @@ from frcnn.training.recipe import Recipe
 @click.option("--flip/--no-flip", default=True, help="Mirror half of the images.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
 @click.option("--resume", is_flag=True, help="Carry on from where this command stopped.")
+@options.force
 @options.device
 @options.source
 def command(
     dataset: Path,
     split: str | None,
-    images: Path | None,
     output: Path,
     val: str | None,
+    val_images: Path | None,
     backbone: str | None,
     backbone_weights: str | None,
     init: str | None,
     resume: bool,
+    force: bool,
     device: str,
     **settings: Any,
 ) -> None:
     """Train a model on a VOC folder or a COCO JSON file. It runs under torchrun too."""
     if init and (backbone or backbone_weights):
         raise click.UsageError("--init brings its own backbone.")
-    check_output(output, [init or dataset])
     for module in ("torchvision", "matplotlib"):
         require(module, "train")
     from frcnn.training.loop import train
-    from frcnn.training.start import choose_splits, start_model
+    from frcnn.training.start import choose_splits, class_names_of, start_model
+    from frcnn.training.state import RunFiles
 
     leads = os.environ.get("RANK", "0") == "0"
     if not leads:
         logging.getLogger("frcnn").setLevel(logging.ERROR)
     recipe = Recipe(**{name: settings.pop(name) for name in vars(Recipe())})
-    training, validation = choose_splits(dataset, split, val, images, recipe.seed)
+    files = RunFiles(output, resume=resume, force=force)
+    files.check(filter(None, [init, backbone_weights]))
+    reading = options.reading_from(settings)
+    training, validation = choose_splits(dataset, split, val, reading, recipe.seed, val_images)
     names = options.class_names(settings["classes"])
-    extra = [
-        n for n in (validation.class_names if validation else ()) if n not in training.class_names
-    ]
-    training = training.for_classes(names or [*training.class_names, *extra])
+    training = training.for_classes(names or class_names_of(training, validation))
     model = start_model(
         training.class_names,
         backbone=backbone or DEFAULT_BACKBONE,
         backbone_weights=backbone_weights,
-        overrides=options.overrides_from(settings),
+        overrides=stock_settings(settings["arch"]) | options.overrides_from(settings),
         init=options.open_source(init, settings | {"classes": None}).model if init else None,
         seed=recipe.seed,
     )
@@ -91,8 +93,6 @@ def command(
         click.echo(
             f"Training on {len(training)} images of {', '.join(training.class_names)}.", err=True
         )
-    train(
-        model, training, output, validation=validation, recipe=recipe, device=device, resume=resume
-    )
+    train(model, training, files, validation=validation, recipe=recipe, device=device)
     if leads:
         click.echo(f"Wrote {output}, and its curves in {output.with_suffix('.png')}.", err=True)

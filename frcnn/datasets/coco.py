@@ -1,19 +1,24 @@
 """Reads COCO JSON files, as labelling tools write them."""
 
+import filecmp
 import json
 import os
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from frcnn.core.errors import FrcnnError, first_line
 from frcnn.core.files import read_bytes
-from frcnn.datasets.dataset import Dataset, Entry, Labelled, assemble, match_classes, number
+from frcnn.core.urls import shown
+from frcnn.datasets.dataset import Dataset, match_classes
+from frcnn.datasets.labels import Entry, Labelled, Reading, assemble, number
+from frcnn.datasets.paths import PathIndex, parts_of
+from frcnn.media.origins import Origin
 
 Table = dict[Any, dict[str, Any]]
 
 
-def read_coco(path: Path, folder: Path | None) -> Dataset:
+def read_coco(path: Path, reading: Reading) -> Dataset:
     images, names, annotations = _parse(path)
     objects: dict[Any, list[Labelled]] = {key: [] for key in images}
     for item in annotations:
@@ -28,40 +33,67 @@ def read_coco(path: Path, folder: Path | None) -> Dataset:
         x, y, width, height = (number(value, where) for value in item["bbox"])
         crowd = item.get("iscrowd") in (1, "1")
         name, corners = names[_key(item["category_id"])], (x, y, x + width, y + height)
-        objects[_key(item["image_id"])].append(Labelled(name, corners, crowd, item.get("area")))
+        attributes = item.get("attributes")  # CVAT's.
+        rotation = attributes.get("rotation") if isinstance(attributes, dict) else None
+        labelled = Labelled(name, corners, crowd, item.get("area"), rotation)
+        objects[_key(item["image_id"])].append(labelled)
+    finder = _Finder(path, reading.images, images)
     entries = [
         Entry(
-            _find(path, folder, image),
+            finder.require(image),
             f"{path} ({image['file_name']})",
             (image.get("height"), image.get("width")),
             objects[key],
         )
         for key, image in images.items()
     ]
-    return assemble(entries, list(names.values()))
+    return assemble(entries, reading, [path], list(names.values()))
 
 
 def result_ids(
-    path: Path, sources: Sequence[str], class_names: Sequence[str]
+    path: Path, sources: Sequence[Origin], class_names: Sequence[str]
 ) -> tuple[dict[str, Any], dict[int, Any]]:
-    """The file's own id for each of `sources`, and for each of a model's labels that it has."""
+    """The file's own id for each of `sources`, by name, and for each label of a model that it
+    has."""
     images, names, annotations = _parse(path)
-    by_name = {_relative(image).as_posix(): image["id"] for image in images.values()}
-    bare = {PurePosixPath(name).name: key for name, key in by_name.items()}
-    if len(bare) == len(by_name):
-        by_name = bare | by_name
-    image_ids = {}
+    by_path = PathIndex((parts_of(image["file_name"]), image) for image in images.values())
+    finder = _Finder(path, None, images)
+    owners: dict[Any, Origin] = {}
     for source in sources:
-        parts = Path(source).absolute().parts
-        endings = ("/".join(parts[i:]) for i in range(len(parts)))
-        name = next((ending for ending in endings if ending in by_name), None)
-        if name is None:
+        file = Path(source.address).absolute()
+        matches = (
+            [] if source.is_video else by_path.find(parts_of(file)) or by_path.find((file.name,))
+        )
+        if len(matches) != 1:
             raise FrcnnError(f"{source} is not among the images of {path}, so it has no id.")
-        image_ids[source] = by_name[name]
+        (image,) = matches
+        if not finder.could_be(image, file):
+            raise FrcnnError(f"{source} is not in the folder that {path} gives for that name.")
+        listed_file = finder.find(image)
+        if listed_file and file.is_file() and not filecmp.cmp(listed_file, file, shallow=False):
+            raise FrcnnError(
+                f"{source} has no id in {path}, whose image of that name is {listed_file}."
+            )
+        if (other := owners.setdefault(image["id"], source)) != source:
+            raise FrcnnError(
+                f"{other} and {source} would share one id in {path}: give only its own images."
+            )
     used = {_key(item.get("category_id")) for item in annotations}
-    required = [i for i, key in enumerate(names, 1) if key in used]
+    table = match_classes(list(names.values()), class_names, ())[1:]
+    # Names left over on both sides are more likely spelt differently than different classes.
+    is_misspelt = len(set(table[table > 0].tolist())) < len(class_names)
+    required = [i for i, key in enumerate(names, 1) if key in used or is_misspelt]
     labels = match_classes(list(names.values()), class_names, required)[1:].tolist()
+    if not any(labels):
+        raise FrcnnError(f"{path} lists no categories, so the model's classes have no ids.")
+    image_ids = {source.name: key for key, source in owners.items()}
     return image_ids, {label: key for label, key in zip(labels, names, strict=True) if label}
+
+
+def read_ids(path: Path) -> tuple[dict[Any, str], dict[Any, str]]:
+    """The images' file names and the class names, by their ids."""
+    images, names, _ = _parse(path)
+    return {key: image["file_name"] for key, image in images.items()}, names
 
 
 def _parse(path: Path) -> tuple[Table, dict[Any, str], list[dict[str, Any]]]:
@@ -103,14 +135,51 @@ def _key(value: Any) -> Any:
     return value if isinstance(value, int | float) else None
 
 
-def _relative(image: dict[str, Any]) -> PurePosixPath:
-    return PurePosixPath(image["file_name"].replace("\\", "/"))
+class _Finder:
+    """Finds the files that a COCO file names, in the places where tools put them."""
 
+    def __init__(self, path: Path, folder: Path | None, images: Table) -> None:
+        self._path = path
+        split, beside = path.stem.removeprefix("instances_"), path.parent
+        roots = [
+            beside,
+            *([beside.absolute().parent] if beside.absolute().name == "annotations" else []),
+        ]
+        usual = [
+            root / x for root in roots for x in (f"images/{split}", split, "images", "data", "")
+        ]
+        self._folders = [folder] if folder else [x for x in usual if x.is_dir()]
+        self._listed = PathIndex((parts_of(x["file_name"]), x) for x in images.values())
 
-def _find(path: Path, folder: Path | None, image: dict[str, Any]) -> Path:
-    name = _relative(image)
-    folders = [folder] if folder else [path.parent / "images", path.parent]
-    for candidate in (place / form for form in (name, name.name) for place in folders):
-        if os.path.isfile(candidate):
-            return candidate
-    raise FrcnnError(f"{path} lists {name}, which is not in {folders[0]}: give --images DIR.")
+    def require(self, image: dict[str, Any]) -> Path:
+        if found := self.find(image):
+            return found
+        raise FrcnnError(
+            f"{self._path} lists {shown(image['file_name'])}, which is not in {self._folders[0]}: "
+            f"give --images DIR."
+        )
+
+    def find(self, image: dict[str, Any]) -> Path | None:
+        name: str = image["file_name"].replace("\\", "/")
+        for folder in self._folders:
+            if os.path.isfile(folder / name):
+                return folder / name
+        # It may have been written on another machine, or relative to another folder.
+        parts = parts_of(name)
+        endings = (
+            folder.joinpath(*parts[n:]) for n in range(1, len(parts)) for folder in self._folders
+        )
+        return next((x for x in endings if os.path.isfile(x) and self.could_be(image, x)), None)
+
+    def could_be(self, image: dict[str, Any], file: Path) -> bool:
+        """Not if the part of the path that agrees fits another image too, or if the folder that
+        does not agree exists there: then `file` is only a namesake."""
+        stated, actual = parts_of(image["file_name"]), file.absolute()
+        shared = 0
+        while shared < len(stated) and stated[-1 - shared :] == actual.parts[-1 - shared :]:
+            shared += 1
+        if shared == len(stated):
+            return True
+        folder, other = actual.parents[shared - 1], stated[-1 - shared]
+        is_elsewhere = os.path.isdir(folder / other) or os.path.isdir(folder.parent / other)
+        return not is_elsewhere and self._listed.find(stated[-shared:]) == [image]

@@ -1,6 +1,6 @@
 """COCO's average precision, and the confidence threshold with the best F1."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,35 +81,51 @@ def _precision(
     labels = sorted({label for s in samples for label in s.labels[~s.ignored].tolist()})
     if not labels:
         raise FrcnnError("The images have no labelled boxes, so there is no AP to measure.")
-    truths, founds = [], []
-    for image, (sample, found) in enumerate(zip(samples, results, strict=True), 1):
-        crowd = sample.ignored.astype(int)
-        truths += _annotations(image, sample.boxes, sample.labels, area=sample.areas, iscrowd=crowd)
-        area = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(1)
-        founds += _annotations(image, found.boxes, found.labels, area=area, score=found.scores)
+    truths = _by_label(samples, [(s.areas, s.ignored) for s in samples], labels)
+    areas = ((found.boxes[:, 2:] - found.boxes[:, :2]).prod(1) for found in results)
+    founds = _by_label(
+        results, [(area, x.scores) for area, x in zip(areas, results, strict=True)], labels
+    )
+    # A class at a time, on its own images: together, memory grows with images times classes.
+    columns = [_class_precision(*pair, cap) for pair in zip(truths, founds, strict=True)]
+    return labels, np.stack(columns, 2)
 
-    def coco(annotations: list[dict[str, Any]]) -> Any:
-        content = {
-            "images": [{"id": i + 1} for i in range(len(samples))],
-            "categories": [{"id": label} for label in labels],
-            "annotations": [{"id": i, "iscrowd": 0, **a} for i, a in enumerate(annotations, 1)],
-        }
-        return COCO(content, print_function=_silent)
 
-    evaluator = COCOeval_faster(coco(truths), coco(founds), "bbox", print_function=_silent)
+def _by_label(
+    images: Sequence[Sample] | Sequence[Detections],
+    more: Sequence[tuple[NDArray[Any], NDArray[Any]]],
+    labels: Sequence[int],
+) -> Iterator[NDArray[np.float32]]:
+    """For each of `labels`, its rows of image number, x, y, width, height, and the `more` two."""
+    counts = [len(image.labels) for image in images]
+    boxes = np.concatenate([image.boxes for image in images])
+    numbers = np.repeat(np.arange(1, len(images) + 1, dtype=np.float32), counts)
+    extra = (np.concatenate(column) for column in zip(*more, strict=True))
+    rows = np.column_stack([numbers, boxes[:, :2], boxes[:, 2:] - boxes[:, :2], *extra])
+    every_label = np.concatenate([image.labels for image in images])
+    order = np.argsort(every_label, kind="stable")
+    starts, ends = (np.searchsorted(every_label[order], labels, side) for side in ("left", "right"))
+    return (rows[order[start:end]] for start, end in zip(starts, ends, strict=True))
+
+
+def _class_precision(truths: Floats, founds: Floats, cap: int) -> NDArray[np.float64]:
+    images = np.union1d(truths[:, 0], founds[:, 0]).astype(int).tolist()
+
+    def coco(rows: Floats, last_column: str, kind: type) -> Any:
+        annotations = [
+            {"id": i, "image_id": int(image), "category_id": 1, "bbox": box, "area": area}
+            | {"iscrowd": 0, last_column: kind(last)}
+            for i, (image, *box, area, last) in enumerate(rows.tolist(), 1)
+        ]
+        content = {"images": [{"id": i} for i in images], "categories": [{"id": 1}]}
+        return COCO(content | {"annotations": annotations}, print_function=_silent)
+
+    sides = coco(truths, "iscrowd", int), coco(founds, "score", float)
+    evaluator = COCOeval_faster(*sides, "bbox", print_function=_silent)
     evaluator.params.maxDets = [cap]
     evaluator.evaluate()
     evaluator.accumulate()
-    return labels, np.asarray(evaluator.eval["precision"])[..., -1]
-
-
-def _annotations(
-    image: int, boxes: Floats, labels: NDArray[np.int64], **more: NDArray[Any]
-) -> list[dict[str, Any]]:
-    xywh = np.concatenate([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], 1)
-    columns = {"bbox": xywh, "category_id": labels, **more}
-    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-    return [dict(zip(columns, row, strict=True), image_id=image) for row in rows]
+    return np.asarray(evaluator.eval["precision"])[:, :, 0, :, -1]
 
 
 def _silent(*_: Any, **__: Any) -> None:

@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from frcnn.core.boxes import rescale
+from frcnn.core.boxes import cell_anchors, rescale
 from frcnn.core.errors import FrcnnError
 from frcnn.core.settings import Groups, Overrides, Settings
 from frcnn.core.spec import Transform
 from frcnn.datasets import Dataset, Sample
 from frcnn.media.drawing import label_colour
 from frcnn.media.images import load_frame
-from frcnn.models.anchors import cell_anchors
 from frcnn.models.boxes import box_area, box_iou
 from frcnn.models.build import make_transform
 from frcnn.models.design import Design
@@ -41,7 +40,7 @@ class AnchorGrid:
 
     def with_anchors(self, anchor_sizes: Groups, aspect_ratios: Sequence[float]) -> "AnchorGrid":
         cells = [cell_anchors(sizes, aspect_ratios) for sizes in anchor_sizes]
-        return replace(self, cells=torch.stack(cells))
+        return replace(self, cells=torch.from_numpy(np.stack(cells)))
 
     def best_iou(self, boxes: Tensor) -> Tensor:
         """Each box's IoU with its best anchor. Of each shape, only the nearest can be."""

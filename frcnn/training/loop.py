@@ -4,20 +4,22 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import distributed, nn
 from tqdm import tqdm
 
 from frcnn.core.errors import FrcnnError
-from frcnn.core.files import StrPath, check_output
+from frcnn.core.outputs import Output, locked
 from frcnn.datasets import Dataset
+from frcnn.datasets.dataset import Sample, listed
 from frcnn.evaluation.accuracy import measure_accuracy
 from frcnn.evaluation.plots import chart
+from frcnn.media.images import check_whole
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.runtime.backends.base import usable_cores
 from frcnn.runtime.backends.choose import parse_device
@@ -25,7 +27,7 @@ from frcnn.sources.torch_detector import torch_detector
 from frcnn.training.batches import Batches
 from frcnn.training.losses import Losses
 from frcnn.training.recipe import Recipe
-from frcnn.training.state import Epoch, Progress, RunFiles
+from frcnn.training.state import Epoch, Progress, RunFiles, RunState
 
 LOSS_NAMES = ("objectness", "proposal boxes", "classes", "boxes")
 _SAVE_EVERY_S = 300
@@ -35,25 +37,23 @@ log = logging.getLogger(__name__)
 def train(
     model: FasterRCNN,
     dataset: Dataset,
-    output: StrPath,
+    files: RunFiles,
     *,
     validation: Dataset | None = None,
     recipe: Recipe | None = None,
     device: str = "auto",
-    resume: bool = False,
 ) -> tuple[Epoch, ...]:
-    """Train `model`, from `start_model`, in place, and write its checkpoint after every epoch.
-
-    The curves go beside it, in a PNG of the same name.
-    """
-    recipe, output = recipe or Recipe(), Path(output)
-    if output.suffix != ".safetensors":
-        raise FrcnnError(f"A checkpoint's name must end in .safetensors, got {output}.")
-    check_output(output)
+    """Train `model`, from `start_model`, in place, and save it to `files` after every epoch."""
+    recipe = recipe or Recipe()
     if not any((~sample.ignored).any() for sample in dataset.samples):
         raise FrcnnError("The dataset has no labelled boxes to train on.")
     validation = validation and validation.for_classes(dataset.class_names)
-    with _processes(device) as (where, rank, processes):
+    every_file = [*dataset.files(), *(validation.files() if validation else ())]
+    with _processes(device) as (where, rank, processes), ExitStack() as lock:
+        if rank == 0:
+            lock.enter_context(locked(files.output))
+            files.check(every_file)
+            _refuse_broken_images([*dataset.samples, *(validation.samples if validation else ())])
         _make_trainable(model, where)
         batches = Batches(
             dataset,
@@ -67,9 +67,11 @@ def train(
         optimizer = torch.optim.AdamW(
             [p for p in model.parameters() if p.requires_grad], weight_decay=0.05, fused=True
         )
-        files = RunFiles(output, model, optimizer, batches)
-        progress = files.load(resume=resume)
+        state = RunState(files, model, optimizer, batches)
+        progress = state.load()
         steps = recipe.epochs * batches.per_epoch
+        if progress.step >= steps and rank == 0:  # Resumed with no epochs left to do.
+            state.publish(replace(progress, finished=True))
         losses: list[list[float]] = []
         saved = time.monotonic()
         stepping = _steps(model, optimizer, batches, recipe, range(progress.step, steps), where)
@@ -81,11 +83,15 @@ def train(
                 bar.set_postfix(loss=f"{sum(values):.3f}", refresh=False)
                 if rank == 0 and progress.step % batches.per_epoch == 0:
                     progress = _end_epoch(progress, losses, model, validation, str(where))
-                    files.save(progress, publish=True, finished=progress.step == steps)
-                    _plot(output.with_suffix(".png"), progress.epochs)
+                    progress = replace(progress, finished=progress.step == steps)
+                    if not progress.finished:
+                        state.save(progress)
+                    if progress.finished or files.may_publish():
+                        _plot(files.chart, progress.epochs)
+                        state.publish(progress)
                     losses, saved = [], time.monotonic()
                 elif rank == 0 and time.monotonic() > saved + _SAVE_EVERY_S:
-                    files.save(progress, publish=False)
+                    state.save(progress)
                     saved = time.monotonic()
     return progress.epochs
 
@@ -110,6 +116,22 @@ def _processes(device: str) -> Iterator[tuple[torch.device, int, int]]:
         yield where, distributed.get_rank(), count
     finally:
         distributed.destroy_process_group()
+
+
+def _refuse_broken_images(samples: Sequence[Sample]) -> None:
+    """Now, and not hours into the run."""
+
+    def problem(sample: Sample) -> str | None:
+        try:
+            check_whole(sample.path)
+        except FrcnnError as error:
+            return str(error).rstrip(".")
+        return None
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        problems = list(filter(None, pool.map(problem, samples)))
+    if problems:
+        raise FrcnnError(f"Mend or remove these images first. {listed(problems, 10)}.")
 
 
 def _make_trainable(model: FasterRCNN, device: torch.device) -> None:
@@ -174,9 +196,9 @@ def _end_epoch(
     return replace(progress, epochs=(*progress.epochs, epoch))
 
 
-def _plot(path: Path, epochs: tuple[Epoch, ...]) -> None:
+def _plot(output: Output, epochs: tuple[Epoch, ...]) -> None:
     numbers = range(1, len(epochs) + 1)
-    with chart(path, panels=2, size=(5, 3.5)) as (left, right):
+    with chart(output, panels=2, size=(5, 3.5)) as (left, right):
         left.plot(numbers, [epoch.losses for epoch in epochs], ".-", label=LOSS_NAMES)
         right.plot(numbers, [(e.ap, e.ap50) for e in epochs], ".-", label=("AP", "AP50"))
         for axes, title in ((left, "Training loss"), (right, "Validation")):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from frcnn.core.errors import FrcnnError
 from frcnn.core.settings import Overrides, Settings
 from frcnn.datasets import Dataset, load_dataset, split_names
+from frcnn.datasets.labels import Reading
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.models.freeze import blank_inputs
 from frcnn.sources.checkpoints import Checkpoint, boxes_only
@@ -23,22 +25,28 @@ _ENOUGH_TO_HOLD_OUT = 20
 
 
 def choose_splits(
-    path: Path, split: str | None, validation: str | None, images: Path | None, seed: int
+    path: Path,
+    split: str | None,
+    validation: str | None,
+    reading: Reading,
+    seed: int,
+    validation_images: Path | None = None,
 ) -> tuple[Dataset, Dataset | None]:
     """`validation` is a split or another dataset. By default it is a split that shares no image
     with the training one, or else a tenth of the images, held out."""
     known = split_names(path) if path.is_dir() else []
     split = split or next((name for name in ("train", "trainval") if name in known), None)
-    training = load_dataset(path, split, images)
+    training = load_dataset(path, split, reading)
+    if validation_images:
+        reading = replace(reading, images=validation_images)
+    if validation and validation not in known and Path(validation).exists():
+        return training, _other_dataset(Path(validation), training, reading, validation_images)
     if validation:
-        is_dataset = validation not in known and Path(validation).exists()
-        if is_dataset:
-            return training, load_dataset(validation, None, images)
-        return training, load_dataset(path, validation, images)
+        return training, load_dataset(path, validation, reading)
     seen = {sample.path for sample in training.samples}
     for name in ("val", "valid", "test"):
         if name in known and name != split and (name, split) != ("val", "trainval"):
-            other = load_dataset(path, name, images)
+            other = load_dataset(path, name, reading)
             if seen.isdisjoint(sample.path for sample in other.samples):
                 log.info("Validating on the '%s' split.", name)
                 return training, other
@@ -47,6 +55,29 @@ def choose_splits(
     held_out, rest = training.split(min(len(training) // 10, 500), seed)
     log.info("Validating on %d images, held out at random.", len(held_out))
     return rest, held_out
+
+
+def _other_dataset(path: Path, training: Dataset, reading: Reading, images: Path | None) -> Dataset:
+    """--images is for the training set. Another may share the folder, but not the very files."""
+    if images or not reading.images or path.resolve() in map(Path.resolve, training.label_files):
+        return load_dataset(path, None, reading)
+    with contextlib.suppress(FrcnnError):
+        return load_dataset(path, None, replace(reading, images=None))
+    other, seen = load_dataset(path, None, reading), {sample.path for sample in training.samples}
+    if shared := [sample.path for sample in other.samples if sample.path in seen]:
+        raise FrcnnError(
+            f"{path} would be given {shared[0]}, a training image: name the folder of its own "
+            f"images with --val-images."
+        )
+    return other
+
+
+def class_names_of(training: Dataset, validation: Dataset | None) -> list[str]:
+    """Names that differ only in case are one class."""
+    spellings: dict[str, str] = {}
+    for name in (*training.class_names, *(validation.class_names if validation else ())):
+        spellings.setdefault(name.casefold(), name)
+    return list(spellings.values())
 
 
 def start_model(
@@ -72,7 +103,7 @@ def _as_checkpoint_would_load(model: FasterRCNN) -> FasterRCNN:
     """Better to learn now than after training that a checkpoint cannot describe this model."""
     weights, settings = boxes_only(model.state_dict()), vars(model.design.settings)
     with contextlib.suppress(FrcnnError):
-        checkpoint = Checkpoint(weights, model.spec.class_names, settings, {})
+        checkpoint = Checkpoint(weights, model.spec.class_names, settings, is_ours=True)
         rebuilt = rebuild(Path("The model"), checkpoint, {})
         if _same(rebuilt, model):
             return rebuilt

@@ -1,4 +1,6 @@
+import cProfile
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -6,7 +8,10 @@ from PIL import ExifTags, Image
 
 from frcnn import FrcnnError
 from frcnn.datasets import load_dataset
-from tests.helpers import mutations, voc_xml, write_voc
+from frcnn.datasets.labels import Reading
+from frcnn.datasets.scenes import CLASS_NAMES
+from tests.helpers import STORED_ONNX, mutations, run, scene, voc_xml, write_voc
+from tests.media.test_images import STORED_AS
 
 BLANK = Image.new("RGB", (100, 80))
 OBJECTS = [("dog", (1, 2, 30, 40)), ("Cat", (5.5, 6, 20, 25.25))]
@@ -94,16 +99,140 @@ def test_boxes_with_no_area_are_dropped_and_their_files_named(voc, caplog):
     assert "c.xml" in caplog.text
 
 
-def test_labels_that_may_predate_an_exif_rotation_are_not_guessed(voc):
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = 6
-    BLANK.save(voc / "JPEGImages/a.png", exif=exif)
-    assert load_dataset(voc).samples[0].size == (100, 80)
-    (voc / "Annotations/a.xml").write_text(
-        voc_xml(OBJECTS, "<size><width>100</width><height>80</height></size>")
-    )
-    with pytest.raises(FrcnnError, match="EXIF"):
+def stating(width, height):
+    return f"<size><width>{width}</width><height>{height}</height></size>"
+
+
+def turned_photo(root, orientation, frame):
+    """A white patch that is at (10, 20, 30, 50) when the photo is upright, labelled in `frame`."""
+    upright, exif = BLANK.copy(), Image.Exif()
+    upright.paste("white", (10, 20, 30, 50))
+    exif[ExifTags.Base.Orientation] = orientation
+    stored = upright.transpose(STORED_AS[orientation])
+    seen = stored if frame == "stored" else upright
+    write_voc(root, str(orientation), stored, [("x", seen.getbbox())], stating(*seen.size))
+    stored.save(root / f"JPEGImages/{orientation}.png", exif=exif)
+
+
+@pytest.mark.parametrize("frame", ["upright", "stored"])
+def test_photos_that_are_upside_down_follow_those_on_their_side(tmp_path, frame):
+    turned_photo(tmp_path, 3, frame)
+    with pytest.raises(FrcnnError, match=r"ambiguous.*3\.xml.*--labels-are"):
+        load_dataset(tmp_path)
+    told = load_dataset(tmp_path, None, Reading(labels_are=frame))
+    for orientation in STORED_AS:
+        turned_photo(tmp_path, orientation, frame)
+    for sample in (*told.samples, *load_dataset(tmp_path).samples):
+        assert (sample.size, sample.boxes.tolist()) == ((80, 100), [[10, 20, 30, 50]])
+
+
+def test_labels_for_another_size_are_refused_or_rescaled(voc):
+    write_voc(voc, "c", BLANK, [("dog", (20, 40, 60, 80))], stating(200, 320))
+    with pytest.raises(FrcnnError, match=r"c\.xml states 320x200.*80x100.*--rescale-labels"):
         load_dataset(voc)
+    assert summary(load_dataset(voc, None, Reading(rescale_labels=True)))[2][3] == [
+        [10, 10, 30, 20]
+    ]
+
+
+@pytest.fixture
+def cameras(tmp_path):
+    """Two folders whose files share their names, in VOC and in COCO."""
+    names = [f"{camera}/{i}.png" for camera in ("cam1", "cam2") for i in range(2)]
+    for name in names:
+        for folder in ("images", "Annotations"):
+            (tmp_path / folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(scene(names.index(name), (80, 100))).save(tmp_path / "images" / name)
+        (tmp_path / "Annotations" / name).with_suffix(".xml").write_text(voc_xml(OBJECTS))
+    images = [{"id": i, "file_name": name} for i, name in enumerate(names)]
+    categories = [{"id": i, "name": name} for i, name in enumerate(CLASS_NAMES, 1)]
+    (tmp_path / "all.json").write_text(json.dumps({"images": images, "categories": categories}))
+    return tmp_path
+
+
+def test_a_missing_image_is_never_replaced_by_its_namesake(cameras):
+    for path in (cameras, cameras / "all.json"):
+        assert len({sample.path for sample in load_dataset(path).samples}) == 4
+    with pytest.raises(FrcnnError, match=r"cam2/0\.png|cam1/0\.png"):
+        load_dataset(cameras / "all.json", None, Reading(images=cameras / "images/cam1"))
+    for remove in (
+        lambda: (cameras / "images/cam2/1.png").unlink(),
+        lambda: shutil.rmtree(cameras / "images/cam2"),
+    ):
+        remove()
+        for path in (cameras, cameras / "all.json"):
+            with pytest.raises(FrcnnError, match=r"cam2/[01]\."):
+                load_dataset(path)
+
+
+def test_a_split_list_means_the_folder_that_it_names(cameras):
+    (lists := cameras / "ImageSets/Main").mkdir(parents=True)
+    for split, text in {
+        "a": "cam1/0.png",
+        "b": "C:\\set\\images\\cam1\\0.png",
+        "bare": "0",
+        "gone": "cam3/0.png",
+    }.items():
+        (lists / f"{split}.txt").write_text(text)
+    for split in "ab":
+        assert load_dataset(cameras, split).samples[0].path == cameras / "images/cam1/0.png"
+    for split, message in {"bare": "could be", "gone": "no XML file"}.items():
+        with pytest.raises(FrcnnError, match=message):
+            load_dataset(cameras, split)
+
+
+def test_results_get_only_the_ids_of_their_own_images_and_classes(cameras):
+    def predict(*folders, code=1):
+        inputs = [cameras / "images" / folder for folder in folders]
+        return run(
+            "predict", STORED_ONNX, *inputs, "--format", "coco", "--dataset", path, code=code
+        )
+
+    path = cameras / "all.json"
+    assert {item["image_id"] for item in json.loads(predict("cam2", code=0).stdout)} == {2, 3}
+    content = json.loads(path.read_text())
+    content["images"] = [{"id": i, "file_name": f"{i}.png"} for i in range(2)]
+    path.write_text(json.dumps(content))
+    assert "would share one id" in predict("cam1", "cam2").stderr
+    content["categories"][0]["name"] = "washers"
+    path.write_text(json.dumps(content))
+    assert "no class named washers" in predict("cam1").stderr
+
+
+@pytest.mark.parametrize(
+    ("labels", "images"),
+    [
+        ("annotations/instances_default.json", "images/default"),
+        ("labels.json", "data"),
+        ("valid/_annotations.coco.json", "valid"),
+    ],
+    ids=["CVAT", "FiftyOne", "Roboflow"],
+)
+def test_exports_of_labelling_tools_are_read_as_they_are(tmp_path, coco, labels, images):
+    root = tmp_path / "export"
+    shutil.copytree(tmp_path / "images", root / images)
+    (root / labels).parent.mkdir(exist_ok=True)
+    coco["annotations"][0]["attributes"] = {"rotation": 90}
+    (root / labels).write_text(json.dumps(coco))
+    if images == "valid":
+        with pytest.raises(FrcnnError, match=r"needs a --split\. It has: valid"):
+            load_dataset(root)
+    dataset = load_dataset(root, "valid" if images == "valid" else None)
+    assert dataset.samples[0].boxes[0].tolist() == pytest.approx([-3.5, 6.5, 34.5, 35.5])
+
+
+def test_pairing_files_takes_work_in_proportion_to_their_number(tmp_path):
+    def calls(folders):
+        for i in range(folders):
+            (folder := tmp_path / str(folders) / str(i)).mkdir(parents=True)
+            BLANK.save(folder / "0.png")
+            (folder / "0.xml").write_text(voc_xml(OBJECTS))
+        with cProfile.Profile() as profile:
+            load_dataset(tmp_path / str(folders))
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1)  # The first also imports things.
+    assert calls(300) < 12 * calls(30)
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from faster_coco_eval import COCOeval_faster
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from frcnn import Detections
 from frcnn.datasets import Dataset, Sample
-from frcnn.evaluation.accuracy import measure_accuracy
+from frcnn.evaluation.accuracy import average_precision, measure_accuracy
 from frcnn.evaluation.agreement import RULES, Agreement, compare
-from tests.helpers import STORED_ONNX, random_boxes, run
+from frcnn.evaluation.plots import chart_output, plot_precision_recall
+from tests.helpers import STORED, STORED_ONNX, random_boxes, run
 
 NAMES = ("a", "b", "c")
 
@@ -136,3 +138,31 @@ def test_benchmark_reports_and_compares(photos, tmp_path):
     ).stdout
     assert table.count("onnxruntime") == 2
     assert plot.exists()
+
+
+def test_memory_does_not_grow_with_images_times_classes(monkeypatch):
+    rng, cells = np.random.default_rng(0), []
+    samples = tuple(sample(random_boxes(rng, 2), rng.integers(1, 100, 2)) for _ in range(200))
+    results = [found(s.boxes, [0.9, 0.8], s.labels) for s in samples]
+
+    def counting(truth, *more, **options):
+        cells.append(len(truth.imgs) * len(truth.cats))
+        return COCOeval_faster(truth, *more, **options)
+
+    monkeypatch.setattr("frcnn.evaluation.accuracy.COCOeval_faster", counting)
+    assert average_precision(samples, results) == pytest.approx(100)
+    assert sum(cells) <= 400
+
+
+@pytest.mark.parametrize("given", ["washer,nut,bolt", "nut,washer,bolt", "bolt,washer,nut"])
+def test_eval_names_the_order_of_classes_that_fits(belt_voc, given):
+    message = run("eval", "demo", belt_voc, "--classes", given).stderr
+    assert ("--classes washer,nut,bolt" in message) == (given != "washer,nut,bolt")
+
+
+@pytest.mark.parametrize("suffix", [".png", ".svg", ".pdf", ".jpg"])
+def test_a_chart_replaces_a_chart_and_no_other_file(tmp_path, suffix):
+    for _ in range(2):
+        plot_precision_recall(chart_output(path := tmp_path / f"c{suffix}"), {"a": np.ones(101)})
+    path.write_bytes((STORED / "belt.png").read_bytes())
+    assert "--force" in run("benchmark", STORED_ONNX, "--plot", path, code=1).stderr

@@ -1,10 +1,13 @@
 import json
 import os
+import random
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,13 +18,14 @@ from safetensors.torch import load_file
 from frcnn import Detector, FrcnnError
 from frcnn.core.settings import Settings
 from frcnn.datasets import load_dataset
+from frcnn.datasets.labels import Reading
 from frcnn.datasets.scenes import make_scene
 from frcnn.sources.load import load_source
 from frcnn.sources.torch_detector import torch_detector
 from frcnn.training import coverage
 from frcnn.training.batches import Batches
 from frcnn.training.losses import Losses, Truth
-from frcnn.training.start import choose_splits, start_model
+from frcnn.training.start import choose_splits, class_names_of, start_model
 from tests.helpers import STORED, assert_matches, run, scene, start, write_voc
 from tests.runtime.test_stored import assert_gives_its_old_answer
 from tests.torch_helpers import ours_of, tiny
@@ -102,17 +106,72 @@ def test_it_learns_and_its_checkpoint_exports_with_no_options(trained, belt_voc,
     assert_matches(load_source(str(checkpoint)).reference, Detector(path, "cpu"), [scene(99)])
 
 
-def test_a_killed_run_resumes_to_the_same_weights(trained, belt_voc, tmp_path):
-    command = [*words(belt_voc, output := tmp_path / "m.safetensors"), "--learning-rate", 0.002]
-    process = start(*command)
-    while process.poll() is None and not (tmp_path / "m.safetensors.resume").exists():
-        time.sleep(0.05)
-    process.send_signal(signal.SIGKILL)
-    process.communicate()
-    assert "add --resume" in run(*command, code=1).stderr
-    assert "other data, settings" in run(*command, "--resume", "--seed", 1, code=1).stderr
+def test_a_run_stopped_at_random_moments_resumes_to_the_same_weights(trained, belt_voc, tmp_path):
+    rng, output = random.Random(0), tmp_path / "m.safetensors"
+    shutil.copy(earlier := STORED / "trained-format-1.safetensors", output)
+    command, unfinished = (
+        [*words(belt_voc, output), "--learning-rate", 0.002],
+        Path(f"{output}.resume"),
+    )
+    for stop in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
+        process = start(*command, *["--resume"] * unfinished.exists())
+        saved = unfinished.exists() and unfinished.stat().st_mtime_ns
+        while process.poll() is None and not (
+            unfinished.exists() and unfinished.stat().st_mtime_ns != saved
+        ):
+            time.sleep(0.01)
+        time.sleep(rng.uniform(0, 0.3))
+        process.send_signal(stop)
+        assert "Traceback" not in process.communicate()[1]
+        assert output.read_bytes() == earlier.read_bytes()
+        assert "add --resume" in run(*command, code=1).stderr
+    relabelled = shutil.copytree(belt_voc, tmp_path / "relabelled")
+    labels = relabelled / "Annotations/00.xml"
+    labels.write_text(labels.read_text().replace("<xmin>", "<xmin>-", 1))
+    for other in ([*command, "--seed", 1], ["train", relabelled, *command[2:]]):
+        assert "other data, settings" in run(*other, "--resume", code=1).stderr
     assert "Epoch 1" not in start(*command, "--resume").communicate()[1]
     torch.testing.assert_close(load_file(output), load_file(trained[0]), atol=1e-5, rtol=0)
+
+
+def test_the_chart_never_replaces_a_photo(belt_voc, tmp_path):
+    photo = shutil.copy(STORED / "belt.png", tmp_path)
+    assert "belt.png exists" in run(*words(belt_voc, tmp_path / "belt.safetensors"), code=1).stderr
+    assert Path(photo).read_bytes() == (STORED / "belt.png").read_bytes()
+
+
+def test_a_cut_image_is_named_before_the_first_step(tmp_path):
+    write_voc(tmp_path, "cut", make_scene(0).image, [("x", (5, 5, 50, 50))])
+    (path := tmp_path / "JPEGImages/cut.png").unlink()
+    make_scene(0).image.save(path := path.with_suffix(".jpg"))
+    path.write_bytes(path.read_bytes()[:9000])
+    message = run(*words(tmp_path, tmp_path / "m.safetensors"), code=1).stderr
+    assert re.search(r"these images first.*cut\.jpg", message)
+
+
+def test_validation_has_its_own_folder_and_the_same_classes(tmp_path):
+    for split, name in {"a": "rbc", "b": "RBC"}.items():
+        (tmp_path / f"{split}-photos").mkdir()
+        make_scene(0, (96, 128)).image.save(tmp_path / f"{split}-photos/0.png")
+        content = {
+            "images": [{"id": 1, "file_name": "0.png"}],
+            "categories": [{"id": 1, "name": name}],
+        }
+        (tmp_path / f"{split}.json").write_text(json.dumps(content))
+    given = (
+        tmp_path / "a.json",
+        None,
+        str(tmp_path / "b.json"),
+        Reading(images=tmp_path / "a-photos"),
+        0,
+    )
+    with pytest.raises(FrcnnError, match="--val-images"):
+        choose_splits(*given)
+    assert choose_splits(*given, tmp_path / "b-photos")[1].samples[0].path.parent.name == "b-photos"
+    (tmp_path / "b-photos").rename(tmp_path / "b")
+    training, validation = choose_splits(*given)
+    assert validation.samples[0].path.parent.name == "b"
+    assert class_names_of(training, validation) == ["rbc"]
 
 
 def test_it_trains_under_torchrun(belt_voc, tmp_path):
@@ -164,9 +223,12 @@ def test_a_model_that_no_checkpoint_could_describe_is_refused_at_the_start(demo_
 
 def test_validation_never_shares_an_image_with_training(material):
     for split, sizes in {"trainval": (292, 72), "train": (205, 87), None: (205, 87)}.items():
-        training, validation = choose_splits(material / "data/bccd", split, None, None, 0)
+        training, validation = choose_splits(material / "data/bccd", split, None, Reading(), 0)
         assert (len(training), len(validation)) == sizes
-    assert tuple(map(len, choose_splits(material / "data/voc", None, None, None, 0))) == (18, 2)
+    assert tuple(map(len, choose_splits(material / "data/voc", None, None, Reading(), 0))) == (
+        18,
+        2,
+    )
 
 
 def test_coverage_equals_a_search_of_every_anchor(belt_voc, demo_model):
