@@ -168,3 +168,10 @@ def measure_agreement(
     for image in images:
         agreement.add(image, reference.predict(image), candidate.predict(image))
     return agreement
+
+
+def distance(expected: Detections, found: Detections) -> float:
+    """How far the expected detections are from their nearest, weighted by their scores."""
+    likeness = box_iou(expected.boxes, found.boxes) * (expected.labels[:, None] == found.labels)
+    likeness *= 1 - np.abs(expected.scores[:, None] - found.scores)
+    return float(expected.scores**2 @ (1 - likeness.max(1, initial=0)))

@@ -1,5 +1,6 @@
 """`export_onnx`: checks the options, runs the stages, and only then writes."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
@@ -9,14 +10,17 @@ import torch
 from torch import nn
 
 from frcnn.core.errors import FrcnnError
-from frcnn.core.files import StrPath, check_output, write_bytes
+from frcnn.core.files import StrPath
+from frcnn.core.outputs import claim
 from frcnn.core.spec import ModelSpec, Precision, Size, Target
-from frcnn.export.checks.anchors import check_anchors
+from frcnn.export.checks.rivals import check_against_rivals
 from frcnn.export.passes import int8
 from frcnn.export.stages import EXPORT, Export, run_stages, to_onnx
 from frcnn.media.inputs import Images, gather_images
-from frcnn.runtime.model_files import is_engine
-from frcnn.sources.source import Source, from_torchvision
+from frcnn.runtime.model_files import onnx_output
+from frcnn.sources.source import NO_PROOF, Source, from_torchvision
+
+log = logging.getLogger(__name__)
 
 
 def export_onnx(
@@ -29,16 +33,17 @@ def export_onnx(
     image_size: Size | None = None,
     calibration: Images | None = None,
     check: Images | None = None,
+    force: bool = False,
 ) -> ModelSpec:
     """Write a torchvision Faster R-CNN to one ONNX file. `model` itself is left as it is.
 
     `class_names` leave out the background. `image_size` (height, width) fixes the graph to one
     camera. int8 needs `calibration` images. Nothing is written unless the graph's raw outputs
     match the model's, and its detections too on the `check` images. Images are a file, a folder,
-    a text file of paths, or a list of anything that `Detector.predict` takes.
+    a text file of paths, or a list of anything that `Detector.predict` takes. `force` lets it
+    replace a file that is not an earlier export.
     """
-    if is_engine(path):
-        raise FrcnnError(f"This writes an ONNX file, not {path}: frcnn build makes the engine.")
+    output = onnx_output(path, force)
     with torch.random.fork_rng([]):
         export = Export(
             source=model if isinstance(model, Source) else from_torchvision(model, class_names),
@@ -49,13 +54,16 @@ def export_onnx(
             check=gather_images(check),
         )
         _refuse_bad_options(export)
-        check_output(path, [x for x in (*export.calibration, *export.check) if isinstance(x, Path)])
-        if export.check:
-            check_anchors(export.source.model, export.check)
-        graph = run_stages(EXPORT, to_onnx(export), export)
-    data = graph.proto.SerializeToString()
-    onnx.checker.check_model(data)
-    write_bytes(path, data)
+        files = [x for x in (*export.calibration, *export.check) if isinstance(x, Path)]
+        with claim(output, inputs=files):
+            if export.check:
+                check_against_rivals(export.source, export.check)
+            graph = run_stages(EXPORT, to_onnx(export), export)
+            data = graph.proto.SerializeToString()
+            onnx.checker.check_model(data)
+            output.write(data)
+    if export.source.is_guessed:
+        log.info("%s", NO_PROOF)
     return graph.spec
 
 

@@ -12,6 +12,8 @@ import torch
 
 from frcnn.core.contract import output_types
 from frcnn.core.errors import FrcnnError
+from frcnn.core.records import dump_record
+from frcnn.core.settings import SETTINGS_KEY
 from frcnn.core.spec import Precision, Size, Target
 from frcnn.evaluation.agreement import measure_agreement
 from frcnn.export.checks.probe import PROBE_KEY, make_probe
@@ -91,9 +93,15 @@ def check_detections(graph: Graph, export: Export) -> Graph:
     if export.check:
         reference, detector = export.source.reference, Detector.from_backend(graph.backend)
         agreement = measure_agreement(reference, detector, export.check, export.precision)
-        if agreement.share is not None and not agreement.holds:
+        if agreement.share is None:
+            raise FrcnnError(
+                f"{agreement.summary()}, so nothing was written: check on other images."
+            )
+        if not agreement.holds:
             raise FrcnnError(f"Only {agreement.summary()}, so nothing was written.")
-        log.info("%s.", agreement.summary())
+        log.info(
+            "%s%s.", agreement.summary(), ", against the rebuilt model" * export.source.is_guessed
+        )
     return graph
 
 
@@ -102,6 +110,13 @@ def add_probe(graph: Graph, export: Export) -> Graph:
         return graph
     result = graph.copy()
     set_metadata(result.proto, {PROBE_KEY: make_probe(graph.backend).to_json()})
+    return result
+
+
+def add_settings(graph: Graph, export: Export) -> Graph:
+    """So that `frcnn verify` can try others."""
+    result = graph.copy()
+    set_metadata(result.proto, {SETTINGS_KEY: dump_record(export.source.model.design.settings)})
     return result
 
 
@@ -117,6 +132,7 @@ EXPORT: tuple[GraphStage, ...] = (
     quantize_safe_layers,
     check_detections,
     add_probe,
+    add_settings,
     drop_raw_outputs,
 )
 ESTIMATE: tuple[GraphStage, ...] = (rewrite_for_cpu, quantize_all_layers, drop_raw_outputs)

@@ -16,14 +16,6 @@ def measure(maps: Sequence[Tensor]) -> Tensor:
     return torch.cat(sides).int().view(-1, 2)
 
 
-def cell_anchors(sizes: Sequence[float], ratios: Sequence[float]) -> Tensor:
-    """The (A, 4) anchors of a cell, ratio by ratio. A ratio is height over width."""
-    sides, tallness = (torch.tensor(values, dtype=torch.float32) for values in (sizes, ratios))
-    heights = tallness.sqrt()[:, None] * sides
-    widths = 1 / tallness.sqrt()[:, None] * sides
-    return (torch.stack([-widths, -heights, widths, heights], -1).view(-1, 4) / 2).round()
-
-
 class Anchors(nn.Module):
     """The anchors of L maps. `cell_anchors` (L, A, 4) are centred on a cell's top-left corner."""
 

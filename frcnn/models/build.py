@@ -8,10 +8,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from frcnn.core.boxes import cell_anchors
 from frcnn.core.errors import FrcnnError, first_line
 from frcnn.core.settings import Overrides, deal_sizes
 from frcnn.core.spec import ModelSpec, Selection, Size, Transform, size_text
-from frcnn.models.anchors import Anchors, cell_anchors
+from frcnn.models.anchors import Anchors
 from frcnn.models.batch_norm import batch_norms
 from frcnn.models.design import Design, Layers
 from frcnn.models.faster_rcnn import FasterRCNN, named_maps
@@ -114,7 +115,7 @@ def _with_anchors(design: Design, rpn_head: nn.Module, maps: Sequence[Tensor]) -
             f"The anchor sizes make {groups} groups, and the model has {levels} feature maps: "
             f"give one group for each map."
         )
-    cells = design.cell_anchors or tuple(map(cell_anchors, sizes, ratios))
+    cells = design.cell_anchors or tuple(map(torch.from_numpy, map(cell_anchors, sizes, ratios)))
     for cell in cells:
         if len(cell) != predicted:
             raise FrcnnError(

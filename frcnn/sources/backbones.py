@@ -80,7 +80,9 @@ def body_for(weights: Weights) -> nn.Module:
         return demo_body()
     build = _MOBILENETS.get(count_blocks(weights, ""))
     if build is None or "0.0.weight" not in weights:
-        raise FrcnnError("Its backbone is neither a ResNet nor a MobileNet.")
+        raise FrcnnError(
+            "Its backbone's tensors are not named as a torchvision ResNet's or MobileNet's."
+        )
     body = build(norm_layer=FrozenBatchNorm2d).features
     body[0][0] = _first_convolution(body[0][0], weights["0.0.weight"].shape[1])
     return nn.Sequential(*body)

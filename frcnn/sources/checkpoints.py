@@ -1,16 +1,18 @@
 """Finds a Faster R-CNN's weights, and whatever else is known of it, in a checkpoint file."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from frcnn.core.errors import FrcnnError, first_line, require
-from frcnn.core.files import StrPath, atomic_path, read_bytes
+from frcnn.core.files import StrPath, read_bytes
+from frcnn.core.outputs import Kind, Output
 from frcnn.core.records import dump_record, load_record
 from frcnn.core.settings import Overrides, Settings
 from frcnn.sources.unpickle import load_inert
@@ -36,29 +38,48 @@ class Configuration:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`weights` have today's torchvision names. `settings` are those that the file holds, and
-    `hint` those that its writer tends to use."""
+    """`weights` have today's torchvision names.
+
+    `settings` are those that are known: ours hold them all, and some tools always use the same.
+    `hint` has those that the file's writer only tends to use.
+    """
 
     weights: Weights
     class_names: tuple[str, ...] | None
     settings: Overrides
-    hint: Overrides
+    hint: Overrides = field(default_factory=dict)
+    is_ours: bool = False
+    norms_were_frozen: bool = True
+    """False if they are PyTorch's own batch norms, which count their batches."""
 
 
 def save_checkpoint(
-    path: StrPath, weights: Weights, configuration: Configuration, **metadata: str
+    output: Output, weights: Weights, configuration: Configuration, **metadata: str
 ) -> None:
     safetensors = require("safetensors", "export")
     metadata[HEADER_KEY] = dump_record(configuration)
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
-    with atomic_path(path) as scratch:
+    with output.writing() as scratch:
         scratch.touch()
         mode = scratch.stat().st_mode  # safetensors makes its files private, whatever the umask.
         try:
             require("safetensors.torch", "export").save_file(tensors, scratch, metadata)
         except safetensors.SafetensorError as error:
-            raise FrcnnError(f"Cannot write {path}: {first_line(error)}.") from error
+            raise FrcnnError(f"Cannot write {output.path}: {first_line(error)}.") from error
         scratch.chmod(mode)
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Empty unless it is a safetensors file."""
+    safetensors = require("safetensors", "export")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return file.metadata() or {}
+    except (safetensors.SafetensorError, OSError):
+        return {}
+
+
+CHECKPOINT = Kind("a checkpoint that frcnn wrote", lambda path: HEADER_KEY in read_metadata(path))
 
 
 def read_safetensors(path: StrPath) -> tuple[Weights, dict[str, str]]:
@@ -77,11 +98,16 @@ def read_checkpoint(path: Path, key: str | None = None) -> Checkpoint:
     else:
         content, metadata = load_inert(path), {}
     dicts = list(_dicts(content, "", set()))
-    weights = _choose(path, dicts, key)
+    stored = _choose(path, dicts, key)
+    weights = boxes_only(stored)
+    if broken := [name for name, tensor in weights.items() if not tensor.isfinite().all()]:
+        raise FrcnnError(f"{path} has NaN or infinity in {broken[0]}: its training diverged.")
     if HEADER_KEY in metadata:
         own = load_record(Configuration, metadata[HEADER_KEY], f"The header of {path}")
-        return Checkpoint(weights, own.class_names, vars(own.settings), {})
-    return Checkpoint(weights, _class_names(dicts, len(weights[PREDICTOR])), {}, _hint(dicts))
+        return Checkpoint(weights, own.class_names, dataclasses.asdict(own.settings), is_ours=True)
+    counts = (name.startswith("backbone.") and name.endswith("_tracked") for name in stored)
+    names = _class_names(dicts, len(weights[PREDICTOR]))
+    return Checkpoint(weights, names, *_habits(dicts), norms_were_frozen=not any(counts))
 
 
 def _dicts(value: Any, place: str, seen: set[int]) -> Iterator[tuple[str, dict[Any, Any]]]:
@@ -131,7 +157,7 @@ def _choose(path: Path, dicts: list[tuple[str, dict[Any, Any]]], key: str | None
     if len(candidates) > 1:
         others = ", ".join(name for name in candidates if name != key)
         log.info("Taking the weights under '%s'. --weights-key can choose: %s.", key, others)
-    return boxes_only(candidates[key])
+    return candidates[key]
 
 
 def boxes_only(weights: Weights) -> Weights:
@@ -166,11 +192,12 @@ def is_background(name: str) -> bool:
     return name.strip("_ ").lower() in ("background", "bg")
 
 
-def _hint(dicts: list[tuple[str, dict[Any, Any]]]) -> Overrides:
-    """Habits of training scripts that change a setting and do not save it."""
+def _habits(dicts: list[tuple[str, dict[Any, Any]]]) -> tuple[Overrides, Overrides]:
+    """The settings that the file's writer always changes without saving, and those it often
+    does."""
     places = dict(dicts)
     if places.get("hyper_parameters.", {}).get("model") == "faster-rcnn":  # torchgeo
-        return {"resize": False, "image_mean": (0,), "image_std": (1,)}
+        return {"resize": False, "image_mean": (0,), "image_std": (1,)}, {}
     if "model_state_dict." in places and "CLASSES" in places.get("data.", {}):
-        return {"min_size": 640}  # fasterrcnn-pytorch-training-pipeline
-    return {}
+        return {}, {"min_size": 640}  # fasterrcnn-pytorch-training-pipeline
+    return {}, {}

@@ -46,6 +46,13 @@ def private_copy(model: object) -> GeneralizedRCNN:
         copied = copy.deepcopy(model).cpu().float().eval().requires_grad_(False)
     except Exception as error:
         raise FrcnnError(f"The model cannot be copied: {first_line(error)}.") from error
+    for name, part in reversed(list(copied.named_modules())):
+        if name.endswith("._orig_mod"):  # torch.compile wraps a part, and keeps it there.
+            copied.set_submodule(name.removesuffix("._orig_mod"), part)
+    if broken := [
+        name for name, tensor in copied.named_parameters() if not tensor.isfinite().all()
+    ]:
+        raise FrcnnError(f"The model has NaN or infinity in {broken[0]}: its training diverged.")
     heads = copied.roi_heads
     if heads.has_mask() or heads.has_keypoint():
         log.info("Taking the boxes only: the mask or keypoint head is left out.")

@@ -1,10 +1,9 @@
 """Turns a SOURCE from the command line into our model and its reference."""
 
 import contextlib
-import importlib
 import logging
+import os
 import re
-import runpy
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,11 +14,13 @@ from torch import nn
 
 from frcnn.core.errors import FrcnnError, first_line
 from frcnn.core.settings import Overrides, as_options
+from frcnn.core.urls import shown
 from frcnn.datasets import scenes
 from frcnn.runtime.model_files import is_model_file
-from frcnn.sources.checkpoints import is_background, read_checkpoint
+from frcnn.sources.checkpoints import Checkpoint, is_background, read_checkpoint
 from frcnn.sources.demo import demo
-from frcnn.sources.presets import STOCK
+from frcnn.sources.functions import call_function
+from frcnn.sources.presets import STOCK, stock_settings
 from frcnn.sources.rebuild import rebuild
 from frcnn.sources.source import Source, from_model, from_torchvision
 
@@ -30,12 +31,14 @@ def load_source(
     source: str,
     overrides: Overrides | None = None,
     *,
+    arch: str | None = None,
     class_names: Sequence[str] | None = None,
     weights_key: str | None = None,
 ) -> Source:
     """Load "demo", a torchvision model's name, a checkpoint, `file.py:function` or
-    `module:function`. `overrides` take the place of its own settings."""
-    overrides = overrides or {}
+    `module:function`. `overrides` come before the settings of `arch`, and those before its own."""
+    given = overrides or {}
+    overrides = stock_settings(arch) | given
     if is_model_file(source):
         raise FrcnnError(f"{source} is already exported, and this needs the PyTorch model.")
     own_names: Sequence[str] | None = None
@@ -43,20 +46,35 @@ def load_source(
         theirs, own_names = demo(), scenes.CLASS_NAMES
     elif source in STOCK:
         theirs, own_names = _download(source)
-    elif Path(source).is_file() and not source.endswith(".py"):
+    elif os.path.isfile(source) and not source.endswith(".py"):
         checkpoint = read_checkpoint(Path(source), weights_key)
         names = _without_background(class_names or checkpoint.class_names)
-        model = rebuild(Path(source), replace(checkpoint, class_names=names), overrides)
-        log.info("Settings: %s", as_options(vars(model.design.settings)))
-        return from_model(model)
+        return _from_checkpoint(Path(source), replace(checkpoint, class_names=names), arch, given)
     elif function := re.fullmatch(r"(.+):([^\W\d]\w*)", source):
-        theirs = _call(*function.groups())
+        theirs = call_function(*function.groups())
     else:
         raise FrcnnError(
-            f"Cannot find {source}: expected a checkpoint file, file.py:function, module:function, "
-            f"demo, or one of {', '.join(STOCK)}."
+            f"Cannot find {shown(source)}: expected a checkpoint file, file.py:function, "
+            f"module:function, demo, or one of {', '.join(STOCK)}."
         )
     return from_torchvision(theirs, _without_background(class_names or own_names), overrides)
+
+
+def _from_checkpoint(
+    path: Path, checkpoint: Checkpoint, arch: str | None, given: Overrides
+) -> Source:
+    # --arch is a guess at a stranger's settings, so what is known of those comes before it.
+    known = {} if checkpoint.is_ours else checkpoint.settings
+    resize = {"resize": True} if "min_size" in given else {}
+    overrides = stock_settings(arch) | known | resize | given
+    model = rebuild(path, checkpoint, overrides)
+    used = vars(model.design.settings)
+    if checkpoint.is_ours:
+        log.info("Settings: %s", as_options(used))
+    else:
+        log.info("Settings: %s", as_options({k: v for k, v in used.items() if k in overrides}))
+        log.info("Assumed: %s", as_options({k: v for k, v in used.items() if k not in overrides}))
+    return replace(from_model(model), is_guessed=not checkpoint.is_ours)
 
 
 def _without_background(names: Sequence[str] | None) -> tuple[str, ...] | None:
@@ -76,25 +94,3 @@ def _download(name: str) -> tuple[nn.Module, Sequence[str]]:
             f"the file with --arch {name}."
         ) from error
     return model, weights.meta["categories"]
-
-
-def _call(where: str, function: str) -> nn.Module:
-    is_file = where.endswith(".py")
-    if is_file and not Path(where).is_file():
-        raise FrcnnError(f"{where} does not exist.")
-    # As `python file.py` and `python -m module` would have it, so that its own imports work.
-    folders = [str(Path(where).resolve().parent)] * is_file + [str(Path.cwd())]
-    sys.path[:0] = [folder for folder in folders if folder not in sys.path]
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # Our stdout is for data.
-            names = runpy.run_path(where) if is_file else vars(importlib.import_module(where))
-            if not callable(names.get(function)):
-                raise FrcnnError(f"{where} has no function named {function}.")
-            model: nn.Module = names[function]()
-            return model
-    except FrcnnError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise FrcnnError(
-            f"{where}:{function} raised {type(error).__name__}: {first_line(error)}."
-        ) from error

@@ -2,7 +2,7 @@
 
 import logging
 import math
-import shlex
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,20 +15,28 @@ from torchvision.models.detection.faster_rcnn import (
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import FrozenBatchNorm2d
 
-from frcnn.core.errors import FrcnnError, first_line
-from frcnn.core.settings import Overrides, Settings, as_options, option_name
-from frcnn.models.build import build_model
+from frcnn.core.errors import FrcnnError, NeedsOptions, first_line
+from frcnn.core.settings import Overrides, Settings, as_options, deal_sizes, option_name
+from frcnn.datasets.scenes import made_up_image
+from frcnn.evaluation.agreement import RULES, compare
+from frcnn.models.build import build_model, with_settings
 from frcnn.models.design import Design, Layers
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.sources.backbones import backbone_for, count_blocks, under
 from frcnn.sources.checkpoints import PREDICTOR, Checkpoint, Weights
 from frcnn.sources.presets import DEFAULTS, STOCK
+from frcnn.sources.torch_detector import torch_detector
 
 log = logging.getLogger(__name__)
 
 
 _PREFIXES = ("backbone.", "rpn.head.", "roi_heads.box_head.", "roi_heads.box_predictor.")
 """Those of the tensors of each of the `Layers`."""
+_ASSUMED_POOLED_MAP = "That count assumes that the FPN adds a pooled map, as torchvision's does."
+_WHEN_EPS: dict[float | None, str] = {
+    0: 'If training began from the COCO weights, with weights="DEFAULT" or pretrained=True:',
+    1e-3: "If the backbone was made from mobilenet_v3_large().features, or the small one's:",
+}
 
 
 def rebuild(path: Path, checkpoint: Checkpoint, overrides: Overrides) -> FasterRCNN:
@@ -46,13 +54,81 @@ def rebuild(path: Path, checkpoint: Checkpoint, overrides: Overrides) -> FasterR
     known = checkpoint.settings | overrides
     needed = DEFAULTS.keys() - ({"min_size"} if known.get("resize") is False else set())
     if missing := [name for name in DEFAULTS if name in needed and name not in known]:
-        raise FrcnnError(_missing_settings(path, checkpoint, levels, known, missing))
-    variances = [v.min() for name, v in weights.items() if name.endswith("running_var")]
-    if known.get("norm_eps") is None and variances and min(variances) < 1e-4 and _like_v1(weights):
-        log.info("If this was fine-tuned from torchvision's COCO_V1 weights, add --norm-eps 0.")
-    settings = replace(Settings(norm_eps=1e-5 if variances else None), **known)
+        raise _missing_settings(path, checkpoint, levels, known, missing)
+    if _has_only_a_pooled_map_too_many(weights, known, levels):
+        log.info(
+            "The anchor sizes are for %d maps, so the FPN gets no extra pooled one.", levels - 1
+        )
+        layers.backbone.get_submodule("fpn").extra_blocks = None  # type: ignore[assignment]
+    usual, *rivals = (
+        [known["norm_eps"]] if known.get("norm_eps") is not None else _plausible_eps(checkpoint)
+    )
+    settings = replace(Settings(**known), norm_eps=usual)
     design = Design(settings=settings, class_names=checkpoint.class_names, pooled_size=(side, side))
-    return build_model(layers, design).requires_grad_(False)
+    try:
+        model = build_model(layers, design).requires_grad_(False)
+    except FrcnnError as error:
+        if checkpoint.is_ours or "feature maps" not in str(error) or not _has_pooled_map(weights):
+            raise
+        raise FrcnnError(f"{error} {_ASSUMED_POOLED_MAP}") from error
+    for eps in rivals:
+        if _eps_matters(model, eps):
+            raise NeedsOptions(
+                f"{path} does not hold its batch norm's eps, and the likely values give different "
+                f"detections.",
+                {_WHEN_EPS[eps]: [f"--norm-eps {eps:g}"], "Otherwise:": [f"--norm-eps {usual:g}"]},
+            )
+    return model
+
+
+def _has_pooled_map(weights: Weights) -> bool:
+    """torchvision's FPN adds a map by pooling, which leaves no trace among the tensors."""
+    return bool(under(weights, "backbone.fpn.")) and not under(
+        weights, "backbone.fpn.extra_blocks."
+    )
+
+
+def _has_only_a_pooled_map_too_many(weights: Weights, known: Overrides, levels: int) -> bool:
+    one_a_map = len(weights["rpn.head.cls_logits.weight"]) == len(known["aspect_ratios"])
+    groups = deal_sizes(known["anchor_sizes"], levels, one_a_map=one_a_map)
+    return _has_pooled_map(weights) and len(groups) == levels - 1
+
+
+def _plausible_eps(checkpoint: Checkpoint) -> list[float | None]:
+    """The values that torchvision gives such layers, the usual one first."""
+    weights, stock = checkpoint.weights, _stock_models_like(checkpoint.weights)
+    if not any(name.endswith("running_var") for name in weights):
+        return [None]
+    if checkpoint.is_ours:
+        return [1e-5]
+    if checkpoint.norms_were_frozen:
+        return [1e-5, 0] if "fasterrcnn_resnet50_fpn" in stock else [1e-5]
+    is_mobilenet_v3 = any(".block." in name for name in weights)
+    if not is_mobilenet_v3 or stock:
+        return [1e-5]
+    return [1e-5, 1e-3] if under(weights, "backbone.fpn.") else [1e-3]
+
+
+def _eps_matters(model: FasterRCNN, eps: float | None) -> bool:
+    """Judged on a generated image, with every score kept, since it has none of the user's
+    objects."""
+    small = {
+        "min_size": 224,
+        "max_size": 320,
+        "resize": True,
+        "score_threshold": 0,
+        "proposals": 100,
+    }
+    image = made_up_image(0, (224, 320), model.spec.transform.channels)
+    try:
+        usual, other = (
+            torch_detector(with_settings(model, small | change), device="cpu").predict(image)
+            for change in ({}, {"norm_eps": eps})
+        )
+    except FrcnnError:  # It divides by zero, so that cannot have been its eps.
+        return False
+    result = compare(usual, other, RULES["fp32"])
+    return result.pairs < RULES["fp32"].min_share * result.counted
 
 
 def _layers(weights: Weights) -> tuple[Layers, int, int]:
@@ -89,33 +165,43 @@ def _box_head(weights: Weights, channels: int) -> tuple[nn.Module, int]:
     return FastRCNNConvFCHead((channels, side, side), convolutions, widths, norm), side
 
 
-def _like_v1(weights: Weights) -> bool:
-    return {"backbone.body.layer1.0.conv3.weight", "roi_heads.box_head.fc6.weight"} <= set(weights)
+def _stock_models_like(weights: Weights) -> list[str]:
+    """The stock models that have just these layers, whatever their number of classes."""
+    laterals = [
+        x.shape[:2] for name, x in weights.items() if re.search(r"inner_blocks.\d.0.weight", name)
+    ]
+    inputs, anchors = sorted(x[1] for x in laterals), len(weights["rpn.head.cls_logits.weight"])
+    if {x[0] for x in laterals} != {256} or weights[PREDICTOR].shape[1] != 1024:
+        return []
+    if (inputs, anchors) == ([160, 960], 15):
+        return [name for name in STOCK if "mobilenet" in name]
+    last_block = weights.get("backbone.body.layer3.5.conv2.weight")
+    is_resnet_50 = last_block is not None and last_block.shape[:2] == (256, 256)
+    if (inputs, anchors) != ([256, 512, 1024, 2048], 3) or not is_resnet_50:
+        return []
+    if count_blocks(weights, "backbone.body.layer3.") != 6:
+        return []
+    return ["fasterrcnn_resnet50_fpn" + "_v2" * ("rpn.head.conv.1.0.weight" in weights)]
 
 
 def _missing_settings(
-    path: Path, checkpoint: Checkpoint, levels: int, given: Overrides, missing: list[str]
-) -> str:
-    anchors = len(checkpoint.weights["rpn.head.cls_logits.weight"])
-    v2 = "rpn.head.conv.1.0.weight" in checkpoint.weights
-    fitting = [
-        name
-        for name, stock in STOCK.items()
-        if (levels, anchors) == (len(stock["anchor_sizes"]), 3 * len(stock["anchor_sizes"][0]))
-        and name.endswith("v2") == v2
-    ]
-    start = f"frcnn export {shlex.quote(str(path))} -o model.onnx"
-    known = checkpoint.hint | given
-    lines = [
-        f"{path} does not hold its anchors or input size, and a wrong guess would give wrong "
-        "boxes. "
-        f"Missing: {', '.join(map(option_name, missing))}."
-    ]
-    if fitting:
-        lines.append("If it was trained with the settings of a stock model, these fit its layers:")
-        lines += [f"  {start} --arch {name} {as_options(known)}".rstrip() for name in fitting]
-    lines.append(
-        f"Otherwise give the values it was trained with ({levels} feature maps, {anchors} anchors "
-        f"a cell), in this form:\n  {start} {as_options(DEFAULTS | known)}"
+    path: Path, checkpoint: Checkpoint, levels: int, known: Overrides, missing: list[str]
+) -> NeedsOptions:
+    weights = checkpoint.weights
+    hint = {name: value for name, value in checkpoint.hint.items() if name not in known}
+    choices = {}
+    if fitting := _stock_models_like(weights):
+        heading = "If it was trained with the settings of a stock model, these fit its layers:"
+        choices[heading] = [f"--arch {name} {as_options(hint)}" for name in fitting]
+    maps = f"{levels} feature maps"
+    maps += ", assuming that the FPN adds a pooled one" * _has_pooled_map(weights)
+    heading = (
+        f"Give the values that it was trained with, in this form. It has "
+        f"{len(weights['rpn.head.cls_logits.weight'])} anchors a cell, and {maps}:"
     )
-    return "\n".join(lines)
+    choices[heading] = [as_options({name: DEFAULTS[name] for name in missing} | hint)]
+    return NeedsOptions(
+        f"{path} does not hold its anchors or input size, and a wrong guess would give wrong "
+        f"boxes. Missing: {', '.join(map(option_name, missing))}.",
+        choices,
+    )

@@ -12,15 +12,28 @@ from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.sources.from_torchvision import private_copy, read_design, read_layers
 from frcnn.sources.reference import Reference
 from frcnn.sources.to_torchvision import to_torchvision
+from frcnn.sources.wrappers import unwrap
+
+NO_PROOF = (
+    "frcnn compares with a model rebuilt from these same settings, which cannot show that they are "
+    "right. For proof, save some detections where the model was trained (see Checkpoints in the "
+    "manual), and run: frcnn verify ANSWERS MODEL IMAGES"
+)
 
 
 @dataclass(frozen=True)
 class Source:
+    """With `is_guessed`, the reference has only the settings that the user gave for a
+    checkpoint."""
+
     model: FasterRCNN
     reference: Reference
+    is_guessed: bool = False
 
     def with_settings(self, overrides: Overrides) -> "Source":
-        return from_model(with_settings(self.model, overrides)) if overrides else self
+        if not overrides:
+            return self
+        return replace(from_model(with_settings(self.model, overrides)), is_guessed=self.is_guessed)
 
 
 def from_model(model: FasterRCNN) -> Source:
@@ -34,7 +47,7 @@ def from_torchvision(
     """`model` is copied. With no `overrides`, that copy is the reference, just as it is."""
     if isinstance(class_names, str):
         raise FrcnnError(f"Expected a list of class names, got one string: {class_names!r:.40}.")
-    theirs = private_copy(model)
+    theirs = private_copy(unwrap(model))
     names = None if class_names is None else tuple(class_names)
     design = replace(read_design(theirs), class_names=names).with_settings(overrides or {})
     ours = build_model(read_layers(theirs), design)

@@ -100,7 +100,7 @@ def test_a_parser_error_names_the_node_and_harms_nothing(tmp_path):
     onnx.save(model, path := tmp_path / "m.onnx")
     (engine := tmp_path / "m.engine").write_text("earlier")
     with pytest.raises(FrcnnError, match="cannot read its Unheard node"):
-        build_engine(path, engine)
+        build_engine(path, engine, force=True)
     assert engine.read_text() == "earlier"
     assert len(list(tmp_path.iterdir())) == 2
 

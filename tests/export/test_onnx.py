@@ -1,5 +1,7 @@
 import copy
+import math
 import re
+import shutil
 
 import numpy as np
 import onnx
@@ -15,7 +17,8 @@ from frcnn.datasets.scenes import CLASS_NAMES
 from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
 from frcnn.export import export_onnx
 from frcnn.export.checks.raw_outputs import made_up_inputs
-from frcnn.export.stages import EXPORT, Export, to_onnx
+from frcnn.export.graph import Graph
+from frcnn.export.stages import EXPORT, Export, check_detections, to_onnx
 from frcnn.media.images import load_frame
 from frcnn.models.freeze import freeze
 from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
@@ -25,7 +28,7 @@ from frcnn.runtime.graphs.halves import widen
 from frcnn.runtime.graphs.pooling import find_chain
 from frcnn.runtime.model_files import read_model
 from frcnn.sources.source import from_torchvision
-from tests.helpers import assert_matches, assert_same, run, scene
+from tests.helpers import STORED_ONNX, assert_matches, assert_same, run, scene
 from tests.torch_helpers import one_map_backbone, reference_of, tiny
 
 SIZES = [(480, 640), (333, 500), (1080, 1920), (400, 1600), (640, 480)]
@@ -197,12 +200,10 @@ def test_a_chain_of_boxes_gets_torchvisions_answer_from_the_graph(tmp_path):
 
 
 @pytest.mark.parametrize("target", ["gpu", "cpu"])
-def test_an_rpn_that_rejects_everything_gives_no_boxes(tmp_path, target, caplog):
+def test_an_rpn_that_rejects_everything_gives_no_boxes(tmp_path, target):
     model = tiny()
     model.rpn.score_thresh = 1.1
-    with caplog.at_level("INFO", "frcnn"):
-        export_onnx(model, path := tmp_path / "m.onnx", target=target, check=IMAGES[:1])
-    assert "proves nothing" in caplog.text
+    export_onnx(model, path := tmp_path / "m.onnx", target=target)
     detector = Detector(path, "cpu")
     assert detector.predict(IMAGES[0]).boxes.shape == (0, 4)
     outputs = detector.backend.runner(made_up_inputs(detector.spec, 1, (96, 128)))
@@ -228,10 +229,10 @@ def test_an_fp16_overflow_is_caught_though_a_cpu_would_hide_it(tmp_path):
     model.backbone[0][1].weight *= 4e4
     model.backbone[0][1].bias *= 4e4
     model.backbone[1][0].weight /= 4e4
-    (path := tmp_path / "m.onnx").write_text("earlier")
+    shutil.copy(STORED_ONNX, path := tmp_path / "m.onnx")
     with pytest.raises(FrcnnError, match="overflow in fp16"):
         export_onnx(model, path, precision="fp16")
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [STORED_ONNX.read_bytes()]
 
 
 def test_an_overflow_at_run_time_is_an_error(export_demo):
@@ -364,3 +365,28 @@ def test_no_stage_changes_the_value_that_it_is_given(demo_model):
         given, data = graph, graph.proto.SerializeToString()
         graph = stage(given, export)
         assert given.proto.SerializeToString() == data, stage
+
+
+def test_a_check_on_images_with_nothing_in_them_fails(export_demo, demo_model):
+    export = Export(source=from_torchvision(demo_model), check=[np.zeros((48, 64, 3), np.uint8)])
+    graph = Graph(onnx.load(export_demo()), read_model(export_demo()).spec)
+    with pytest.raises(FrcnnError, match="proves nothing, so nothing was written"):
+        check_detections(graph, export)
+
+
+class SamePadded(nn.Conv2d):
+    """Pads as TensorFlow does, as timm's `tf_` models do."""
+
+    def forward(self, x):
+        missing = [max((math.ceil(n / 2) - 1) * 2 + 3 - n, 0) for n in x.shape[2:]]
+        left, top = missing[1] // 2, missing[0] // 2
+        return super().forward(
+            nn.functional.pad(x, (left, missing[1] - left, top, missing[0] - top))
+        )
+
+
+def test_a_backbone_that_pads_by_its_inputs_size_asks_for_a_camera(tmp_path):
+    backbone = nn.Sequential(*(SamePadded(n, 8, 3, 2) for n in (3, 8, 8, 8, 8)))
+    backbone.out_channels = 8
+    with pytest.raises(FrcnnError, match=r"padding depends.*--image-size"):
+        export_onnx(tiny(backbone), tmp_path / "m.onnx")

@@ -2,8 +2,10 @@
 
 import importlib.util
 import json
+from dataclasses import replace
 
 import pytest
+import torch
 
 from benchmarks.engines import inspect_plan
 from frcnn import Detector, FrcnnError
@@ -12,9 +14,10 @@ from frcnn.evaluation.accuracy import average_precision
 from frcnn.evaluation.agreement import RULES, Agreement
 from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
 from frcnn.export import export_onnx
-from frcnn.export.checks.anchors import check_anchors
+from frcnn.export.checks.rivals import check_against_rivals
 from frcnn.media.inputs import find_images
 from frcnn.runtime.model_files import read_model
+from frcnn.sources.load import load_source
 from frcnn.sources.source import from_torchvision
 from tests.helpers import assert_matches, scene
 from tests.torch_helpers import ours_of, reference_of
@@ -94,7 +97,7 @@ def test_resnet_50_at_800_pixels_matches_with_every_rewrite(references, datasets
     assert_matches(reference_of(model), Detector(path), images)
 
 
-def scaled(model, factor):
+def with_anchors_scaled(model, factor):
     sizes = ours_of(model).design.settings.anchor_sizes
     return from_torchvision(
         model, None, {"anchor_sizes": tuple(tuple(x * factor for x in g) for g in sizes)}
@@ -110,17 +113,38 @@ def test_wrong_anchors_fail_the_export_and_the_right_ones_are_named(
 ):
     images = [sample.path for sample in datasets[name].samples[:8]]
     with pytest.raises(FrcnnError, match=f"--anchor-sizes {right}\\."):
-        export_onnx(scaled(getattr(references, name)(), factor), tmp_path / "m.onnx", check=images)
+        export_onnx(
+            with_anchors_scaled(getattr(references, name)(), factor),
+            tmp_path / "m.onnx",
+            check=images,
+        )
 
 
 @pytest.mark.parametrize("name", ["cells", "coco_small"])
-def test_right_anchors_are_accepted_whatever_the_images(references, material, name, caplog):
-    model = ours_of(getattr(references, name)())
+def test_right_settings_are_accepted_whatever_the_images(references, material, name, caplog):
+    model = replace(from_torchvision(getattr(references, name)()), is_guessed=name == "cells")
     for folder in ("coco/images", "bccd/JPEGImages", "voc/JPEGImages"):
         first, *others = find_images(material / "data" / folder)[:4]
-        check_anchors(model, [first])
-        check_anchors(model, others)
+        check_against_rivals(model, [first])
+        check_against_rivals(model, others)
     with caplog.at_level("INFO", "frcnn"):
         caplog.clear()
-        check_anchors(model, [scene() * 0])
+        check_against_rivals(model, [scene() * 0])
     assert "too little to judge" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cure"),
+    [
+        ({"image_mean": (0,), "image_std": (1,)}, "normalisation.*--image-mean 0.485"),
+        ({"min_size": 608, "max_size": 1013}, "input size.*--min-size (288|320) "),
+    ],
+)
+def test_a_checkpoints_wrong_input_settings_fail_the_export(
+    references, datasets, tmp_path, wrong, cure
+):
+    model, images = references.cells(), [sample.path for sample in datasets["cells"].samples[:6]]
+    torch.save(model.state_dict(), path := tmp_path / "m.pth")
+    source = load_source(str(path), vars(ours_of(model).design.settings) | wrong)
+    with pytest.raises(FrcnnError, match=cure):
+        export_onnx(source, tmp_path / "m.onnx", check=images)

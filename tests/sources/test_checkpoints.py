@@ -1,9 +1,11 @@
 import argparse
 import collections
+import json
 import logging
 import os
 import pathlib
 import shlex
+import subprocess
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from torchvision.models import get_model, mobilenet_v2
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 
 from frcnn import FrcnnError
 from frcnn.cli.options import class_names
@@ -21,7 +24,7 @@ from frcnn.sources.load import load_source
 from frcnn.sources.presets import DEFAULTS, STOCK
 from frcnn.sources.torch_detector import torch_detector
 from frcnn.sources.unpickle import load_inert
-from tests.helpers import STORED, assert_matches, assert_same, run, scene
+from tests.helpers import FRCNN, STORED, assert_matches, assert_same, run, scene
 from tests.torch_helpers import enliven, ours_of, reference_of, stock
 
 SMALL = {"min_size": 96, "max_size": 160, "proposals": 30}
@@ -93,7 +96,7 @@ def test_every_kind_of_checkpoint_matches_torchvision(arch, tmp_path):
     expected, settings = reference.predict(IMAGE), ours_of(model).design.settings
     for write in WRITERS.values():
         write(model.state_dict(), path)
-        loaded = load_source(str(path), STOCK.get(arch, DEFAULTS) | SMALL)
+        loaded = load_source(str(path), SMALL, arch=arch if arch in STOCK else next(iter(STOCK)))
         assert loaded.model.design.settings == settings
         assert_same(loaded.reference.predict(IMAGE), expected, 1e-3)
     assert_matches(reference, torch_detector(loaded.model, device="cpu"), [IMAGE])
@@ -142,26 +145,125 @@ def test_class_names_come_from_the_file_unless_they_are_given(tmp_path, weights)
     assert "--min-size 640" in run("export", path, "-o", tmp_path / "m.onnx", code=1).stderr
 
 
-def test_torchgeos_file_gets_its_own_hint(tmp_path, weights):
+def test_torchgeos_known_settings_come_before_those_of_arch(tmp_path, weights):
     content = {
         "state_dict": prefixed("model.", weights),
         "hyper_parameters": {"model": "faster-rcnn"},
     }
     torch.save(content, path := tmp_path / "m.ckpt")
-    message = run("export", path, "-o", tmp_path / "m.onnx", code=1).stderr
-    assert "--no-resize --image-mean 0 --image-std 1" in message
+    transform = load_source(str(path), arch="fasterrcnn_resnet50_fpn").model.spec.transform
+    assert (transform.min_size, transform.mean, transform.std) == (None, (0, 0, 0), (1, 1, 1))
 
 
 def test_anchors_and_sizes_are_never_guessed(tmp_path, belt_voc):
     model = stock("fasterrcnn_mobilenet_v3_large_fpn", **OPTIONS)
     torch.save(model.state_dict(), path := tmp_path / "my model; rm.pth")
-    message = run("export", path, "-o", tmp_path / "m.onnx", "--min-size", 96, code=1).stderr
-    commands = [shlex.split(line) for line in message.splitlines() if "--arch" in line]
-    assert [words[6] for words in commands] == [name for name in STOCK if "mobile" in name]
-    assert all(words[2] == str(path) for words in commands)
-    printed = run("anchors", belt_voc, "--model", path, *commands[1][5:]).stderr
-    assert "--min-size 96 --max-size 640" in printed
-    assert not (tmp_path / "m.onnx").exists()
+    given = ["anchors", str(belt_voc), "--model", str(path), "--min-size", "96"]
+    commands = [shlex.split(x) for x in run(*given, code=1).stderr.splitlines() if "--arch" in x]
+    assert commands == [["frcnn", *given, "--arch", name] for name in STOCK if "mobile" in name]
+    assert "--min-size 96 --max-size 640" in run(*commands[1][1:]).stderr
+
+
+def test_no_stock_model_is_suggested_for_other_layers_and_assumptions_are_named(tmp_path, weights):
+    torch.save(weights, path := tmp_path / "m.pth")
+    message = run("export", path, "-o", tmp_path / "m.onnx", code=1).stderr
+    assert "--arch" not in message
+    assert "assuming that the FPN adds a pooled one" in message
+    with pytest.raises(FrcnnError, match=r"3 groups.*5 feature maps.*assumes"):
+        load_source(str(path), DEFAULTS | {"anchor_sizes": ((8, 16, 32),)})
+
+
+def test_an_fpn_with_no_pooled_map_is_worked_out_from_the_anchors(tmp_path):
+    model, sizes = resnet18(), ((16,), (32,), (64,), (128,))
+    model.backbone.fpn.extra_blocks = None
+    model.rpn.anchor_generator = AnchorGenerator(sizes, (0.5, 1, 2))
+    torch.save(model.state_dict(), path := tmp_path / "m.pth")
+    loaded = load_source(str(path), DEFAULTS | SMALL | {"anchor_sizes": sizes})
+    assert_matches(reference_of(model), loaded.reference, [IMAGE])
+
+
+def test_a_mobilenet_v3s_own_eps_is_used(tmp_path):
+    torch.manual_seed(0)
+    backbone, sizes = get_model("mobilenet_v3_large").features, ((32, 64),)
+    backbone.out_channels = 960
+    anchors = AnchorGenerator(sizes, (0.5, 1, 2))
+    head = {"box_head": TwoMLPHead(960 * 49, 16), "box_predictor": FastRCNNPredictor(16, 2)}
+    model = enliven(FasterRCNN(backbone, rpn_anchor_generator=anchors, **head, **OPTIONS))
+    torch.save(model.state_dict(), path := tmp_path / "m.pth")
+    loaded = load_source(str(path), DEFAULTS | SMALL | {"anchor_sizes": sizes})
+    assert_matches(reference_of(model), loaded.reference, [IMAGE])
+
+
+def test_eps_is_asked_for_only_where_it_matters(tmp_path):
+    weights = stock("fasterrcnn_resnet50_fpn", **OPTIONS).state_dict()
+    frozen = {name: tensor for name, tensor in weights.items() if "_tracked" not in name}
+
+    def with_variances_scaled(factor):
+        for name in [name.removesuffix("running_var") for name in frozen if "running_var" in name]:
+            frozen[f"{name}running_var"] *= factor
+            frozen[f"{name}weight"] *= factor**0.5
+        torch.save(frozen, path := tmp_path / "m.pth")
+        return path
+
+    assert load(with_variances_scaled(1e4)).model.design.settings.norm_eps == 1e-5
+    with pytest.raises(FrcnnError, match=r"(?s)--norm-eps 0\n.*--norm-eps 1e-05"):
+        load(path := with_variances_scaled(1e-8))
+    assert (
+        load_source(str(path), DEFAULTS | SMALL | {"norm_eps": 0}).model.design.settings.norm_eps
+        == 0
+    )
+
+
+def test_a_flipped_bit_or_a_nan_is_an_error(tmp_path, weights):
+    torch.save(weights, path := tmp_path / "m.pth")
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(FrcnnError, match=r"damaged.*CRC"):
+        load(path)
+    name = "roi_heads.box_predictor.bbox_pred.bias"
+    torch.save(weights | {name: weights[name] * torch.nan}, path)
+    with pytest.raises(FrcnnError, match=f"NaN or infinity in {name}"):
+        load(path)
+
+
+def test_a_training_script_loads_as_if_it_were_imported_by_itself(tmp_path):
+    (path := tmp_path / "my_script.py").write_text("""
+from __future__ import annotations
+import argparse, dataclasses, os, pickle, sys, torch
+from frcnn.sources.demo import demo
+
+@dataclasses.dataclass
+class Config:
+    rate: float = 1
+
+argparse.ArgumentParser().parse_args()
+assert __name__ == "my_script" and torch.is_grad_enabled()
+pickle.dumps(Config())
+os.chdir("/")
+os.system("echo noise")
+
+def build():
+    model = demo()
+    torch.set_default_dtype(torch.float64)
+    torch.set_grad_enabled(False)
+    return model
+
+if __name__ == "__main__":
+    sys.exit("It trained.")
+""")
+    command = [
+        *FRCNN,
+        "benchmark",
+        f"{path.name}:build",
+        "--json",
+        "--seconds",
+        "0.1",
+        "--plot",
+        "c.png",
+    ]
+    assert json.loads(subprocess.check_output(command, cwd=tmp_path))["runs"] > 0
+    assert (tmp_path / "c.png").exists()
 
 
 class Payload:

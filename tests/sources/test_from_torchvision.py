@@ -210,3 +210,31 @@ def test_what_cannot_be_reproduced_is_refused_by_name(make, message):
 def test_class_names_must_be_as_many_as_the_classes():
     with pytest.raises(FrcnnError, match="needs 2 class names, and got 3"):
         from_torchvision(tiny(), ["a", "b", "c"])
+
+
+class Wrapper(nn.Module):
+    def __init__(self, before=lambda images: images, after=lambda found: found):
+        super().__init__()
+        self.net, self.before, self.after = tiny(), before, after
+
+    def forward(self, images, targets=None):
+        return self.after(self.net(self.before(images)))
+
+
+def test_wrappers_that_only_pass_things_on_are_taken_off():
+    expected, part_compiled = reference_of(tiny()).predict(IMAGES[0]), tiny()
+    part_compiled.backbone = torch.compile(part_compiled.backbone)
+    for wrapped in (Wrapper(), nn.DataParallel(torch.compile(Wrapper())), part_compiled):
+        assert_same(reference_of(wrapped).predict(IMAGES[0]), expected)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"before": lambda images: [image.mul_(2) for image in images]},
+        {"after": lambda found: [{k: v[x["scores"] > 0] for k, v in x.items()} for x in found]},
+    ],
+)
+def test_a_wrapper_that_does_more_is_told_what_to_return(change):
+    with pytest.raises(FrcnnError, match=r"return its `\.net`"):
+        ours_of(Wrapper(**change))

@@ -7,10 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from frcnn.core.boxes import box_iou
 from frcnn.core.detections import Detections
 from frcnn.core.errors import FrcnnError
-from frcnn.evaluation.agreement import RULES, Agreement
+from frcnn.evaluation.agreement import RULES, Agreement, distance
 from frcnn.export.graph import Graph
 from frcnn.export.passes.calibration import calibrate
 from frcnn.media.images import ImageLike
@@ -91,15 +90,8 @@ def _by_sensitivity(
     def harm(group: list[str]) -> float:
         only_these = replace(calibration, layers=tuple(group))
         found = _detect(quantized(floats, only_these), images)
-        return sum(map(_distance, expected, found))
+        return sum(map(distance, expected, found))
 
     layers = calibration.layers
     groups = [part.tolist() for part in np.array_split(layers, min(_GROUPS, len(layers)))]
     return sorted(groups, key=harm, reverse=True)
-
-
-def _distance(expected: Detections, found: Detections) -> float:
-    """How far the expected detections are from their nearest, weighted by their scores."""
-    likeness = box_iou(expected.boxes, found.boxes) * (expected.labels[:, None] == found.labels)
-    likeness *= 1 - np.abs(expected.scores[:, None] - found.scores)
-    return float(expected.scores**2 @ (1 - likeness.max(1, initial=0)))

@@ -6,8 +6,10 @@ import logging
 import math
 import warnings
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 import torch
+from torch import Tensor, nn
 
 from frcnn.core.contract import input_types
 from frcnn.core.errors import FrcnnError, first_line
@@ -21,6 +23,7 @@ from frcnn.models.freeze import blank_inputs
 OPSET = 18
 NEEDS_FIXED_SIZE = "export it for one camera with --image-size HEIGHTxWIDTH"
 _MOST_UNPROVEN = 24
+_LONGEST_FORMULA = 400
 
 
 def trace(model: FasterRCNN) -> Graph:
@@ -31,7 +34,7 @@ def trace(model: FasterRCNN) -> Graph:
     shapes = ({0: free} if fixed else {0: free, 2: free, 3: free}, {0: free}, {0: free})
     example = blank_inputs(model, 2)
     try:
-        with _quiet(), allowing_sizes_of_one():
+        with _quiet(), allowing_sizes_of_one(), _watching_sizes(model):
             program = torch.export.export(model, example, dynamic_shapes=shapes, strict=False)
             unproven = _unproven_shapes(program, spec)
             result = torch.onnx.export(
@@ -64,6 +67,24 @@ def _unproven_shapes(
     if len(unproven) > _MOST_UNPROVEN:
         raise FrcnnError(f"The model's code branches on the input's size: {NEEDS_FIXED_SIZE}.")
     return unproven
+
+
+@contextlib.contextmanager
+def _watching_sizes(model: FasterRCNN) -> Iterator[None]:
+    """Where layers pad by their input's size, as timm's `tf_` ones do, the formula for each size
+    holds several copies of the one before, and working with them soon takes hours."""
+
+    def check(module: nn.Module, inputs: object, output: object) -> None:
+        if isinstance(output, Tensor) and len(str(output.shape)) > _LONGEST_FORMULA:
+            raise FrcnnError(
+                f"The model's padding depends on the input's size: {NEEDS_FIXED_SIZE}."
+            )
+
+    with ExitStack() as hooks:
+        for module in model.backbone.modules():
+            if isinstance(module, nn.Conv2d):
+                hooks.enter_context(module.register_forward_hook(check))
+        yield
 
 
 @contextlib.contextmanager
