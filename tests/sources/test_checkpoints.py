@@ -188,9 +188,13 @@ def test_a_mobilenet_v3s_own_eps_is_used(tmp_path):
     backbone.out_channels = 960
     anchors = AnchorGenerator(sizes, (0.5, 1, 2))
     head = {"box_head": TwoMLPHead(960 * 49, 16), "box_predictor": FastRCNNPredictor(16, 2)}
-    model = enliven(FasterRCNN(backbone, rpn_anchor_generator=anchors, **head, **OPTIONS))
+    model = enliven(
+        FasterRCNN(backbone, rpn_anchor_generator=anchors, **head, **OPTIONS, box_score_thresh=0)
+    )
     torch.save(model.state_dict(), path := tmp_path / "m.pth")
-    loaded = load_source(str(path), DEFAULTS | SMALL | {"anchor_sizes": sizes})
+    loaded = load_source(
+        str(path), DEFAULTS | SMALL | {"anchor_sizes": sizes, "score_threshold": 0}
+    )
     assert_matches(reference_of(model), loaded.reference, [IMAGE])
 
 

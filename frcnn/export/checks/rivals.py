@@ -34,7 +34,7 @@ _LARGEST_SHORT_SIDE = 1200
 # A rival is called better only if, image by image, it scores more than a ratio times the model's
 # own plus _MARGIN, and that lead, summed and divided by the root of the number of images, passes
 # _EVIDENCE. On trained models with the right anchors, no set of images reached half of that.
-_ANCHOR_RATIO, _INPUT_RATIO, _MARGIN, _EVIDENCE = 1.2, 1.4, 0.02, 0.12
+_ANCHOR_RATIO, _INPUT_RATIO, _MARGIN, _EVIDENCE = 1.2, 1.25, 0.02, 0.12
 log = logging.getLogger(__name__)
 
 
@@ -102,7 +102,7 @@ def _input_rivals(model: FasterRCNN, images: Sequence[ImageLike]) -> Iterator[_R
             yield rival("normalisation looks", overrides)
     if not (settings.resize and settings.min_size):
         return
-    for step in (0.5**0.5, 2**0.5):  # Each way, for as long as the score rises.
+    for step in (0.5**0.5, 2**0.5):  # Each way, until the score falls.
         peak = None
         for factor in (step, step**2, step**3, step**4):
             short = max(round(settings.min_size * factor / 32), 1) * 32
@@ -110,12 +110,15 @@ def _input_rivals(model: FasterRCNN, images: Sequence[ImageLike]) -> Iterator[_R
                 break
             long = round(settings.max_size * short / settings.min_size)
             tried = rival("input size looks", {"min_size": short, "max_size": long})
-            if tried.scores.mean() <= (peak.scores if peak else own).mean():
-                # A model that knows all sizes of object only finds more in a larger input.
-                if peak and tried.scores.mean() < 0.9 * peak.scores.mean():
-                    yield peak
+            best = (peak.scores if peak else own).mean()
+            if tried.scores.mean() > best:
+                peak = tried
+            elif not peak:
                 break
-            peak = tried
+            elif tried.scores.mean() < 0.9 * best:
+                # Only a true peak counts: some models simply find more in a larger input.
+                yield peak
+                break
 
 
 def _scores(model: FasterRCNN, image: ImageLike, scales: Sequence[float] = (1,)) -> list[float]:
