@@ -53,10 +53,10 @@ def _replace(model: nn.Module, replacements: dict[Any, nn.Module]) -> None:
             model.set_submodule(name, replacements[module])
 
 
-def _tensors_in(value: object) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items for tensor in _tensors_in(item)]
+        return [tensor for item in items for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
 
 
@@ -72,8 +72,8 @@ class _Readers(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self.norm is None and _tensors_in(result):
-            made_by = (getattr(x, "_made_by", None) for x in _tensors_in((args, kwargs)))
+        if self.norm is None and tensors_in(result):
+            made_by = (getattr(x, "_made_by", None) for x in tensors_in((args, kwargs)))
             self.pairs.update((conv, None) for conv in made_by)
         return result
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from frcnn.core.boxes import cell_anchors
 from frcnn.core.errors import FrcnnError, first_line
 from frcnn.core.settings import Overrides, deal_sizes
-from frcnn.core.spec import ModelSpec, Selection, Size, Transform, size_text
+from frcnn.core.spec import ModelSpec, Selection, Size, Transform
 from frcnn.models.anchors import Anchors
 from frcnn.models.batch_norm import batch_norms
 from frcnn.models.design import Design, Layers
@@ -27,7 +27,10 @@ def build_model(layers: Layers, design: Design) -> FasterRCNN:
     layers = _with_norm_eps(Layers(*(layer.eval() for layer in layers)), design.settings.norm_eps)
     transform = make_transform(design, layers.backbone)
     size = transform.input_size(transform.photo_size())
-    all_maps = _feature_maps(layers.backbone, transform.channels, size)
+    device = next(layers.rpn_head.parameters()).device
+    all_maps = _feature_maps(
+        layers.backbone, torch.zeros(1, transform.channels, *size, device=device)
+    )
     design = _with_anchors(design, layers.rpn_head, list(all_maps.values()))
     settings, dropped = design.settings, design.settings.drop_levels or 0
     if dropped >= len(all_maps):
@@ -59,7 +62,7 @@ def build_model(layers: Layers, design: Design) -> FasterRCNN:
         layers.rpn_head, anchors, design.rpn_coder, spec.proposals, min_side=design.rpn_min_side
     )
     heads = RoIHeads(pool, layers.box_head, layers.box_predictor, design.box_coder, spec)
-    return FasterRCNN(layers.backbone, rpn, heads, design, spec).eval()
+    return FasterRCNN(layers.backbone, rpn, heads, design, spec).to(device).eval()
 
 
 def with_settings(model: FasterRCNN, overrides: Overrides) -> FasterRCNN:
@@ -93,12 +96,13 @@ def _with_norm_eps(layers: Layers, eps: float | None) -> Layers:
     return layers
 
 
-def _feature_maps(backbone: nn.Module, channels: int, size: Size) -> dict[str, Tensor]:
+def _feature_maps(backbone: nn.Module, images: Tensor) -> dict[str, Tensor]:
+    _, channels, height, width = images.shape
     try:
-        return named_maps(backbone, torch.zeros(1, channels, *size))
+        return named_maps(backbone, images)
     except Exception as error:
         raise FrcnnError(
-            f"The backbone fails on a {size_text(size)} input with {channels} channels "
+            f"The backbone fails on a {height}x{width} input with {channels} channels "
             f"(the length of image_mean): {first_line(error)}."
         ) from error
 
@@ -150,7 +154,7 @@ def _pooling(design: Design, maps: dict[str, Tensor], size: Size) -> Pooling:
 
 
 def _class_count(layers: Layers, feature: Tensor, pooled_size: Size) -> int:
-    pooled = torch.zeros(2, feature.shape[1], *pooled_size)
+    pooled = feature.new_zeros(2, feature.shape[1], *pooled_size)
     try:
         logits, deltas = layers.box_predictor(layers.box_head(pooled))
     except Exception as error:

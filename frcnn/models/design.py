@@ -41,6 +41,8 @@ class Design:
     """The names of the backbone's maps that RoIAlign may read."""
     pooled_size: Size = (7, 7)
     canonical_level: int = 4
+    original_shapes: dict[str, tuple[int, ...]] | None = None
+    """For a slimmed model, those of every tensor that it had. They say what kind its layers are."""
 
     def with_settings(self, overrides: Overrides) -> "Design":
         design = replace(self, settings=replace(self.settings, **overrides))

@@ -1,6 +1,7 @@
 """The whole network, from padded images to detections."""
 
 import copy
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -78,7 +79,12 @@ class FasterRCNN(nn.Module):
 
         `suppressed` (N, L, K) is non-zero for RPN candidates that NMS is known to drop.
         """
-        features = self.features(images)
+        return self.detect(self.features(images), images, sizes, suppressed)
+
+    def detect(
+        self, features: Sequence[Tensor], images: Tensor, sizes: Tensor, suppressed: Tensor
+    ) -> Outputs:
+        """All that comes after the backbone."""
         grids = measure(features)
         objectness, rpn_deltas = self.rpn(features)
         rpn_boxes, rpn_scores = self.rpn.candidates(

@@ -15,6 +15,7 @@ from frcnn.core.files import StrPath, read_bytes
 from frcnn.core.outputs import Kind, Output
 from frcnn.core.records import dump_record, load_record
 from frcnn.core.settings import Overrides, Settings
+from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.sources.unpickle import load_inert
 
 Weights = dict[str, Tensor]
@@ -34,6 +35,11 @@ class Configuration:
 
     settings: Settings
     class_names: tuple[str, ...]
+    original_shapes: dict[str, tuple[int, ...]] | None = None
+
+    @classmethod
+    def of(cls, model: FasterRCNN) -> "Configuration":
+        return cls(model.design.settings, model.spec.class_names, model.design.original_shapes)
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class Checkpoint:
     settings: Overrides
     hint: Overrides = field(default_factory=dict)
     is_ours: bool = False
+    original_shapes: dict[str, tuple[int, ...]] | None = None
     norms_were_frozen: bool = True
     """False if they are PyTorch's own batch norms, which count their batches."""
 
@@ -104,10 +111,15 @@ def read_checkpoint(path: Path, key: str | None = None) -> Checkpoint:
         raise FrcnnError(f"{path} has NaN or infinity in {broken[0]}: its training diverged.")
     if HEADER_KEY in metadata:
         own = load_record(Configuration, metadata[HEADER_KEY], f"The header of {path}")
-        return Checkpoint(weights, own.class_names, dataclasses.asdict(own.settings), is_ours=True)
+        return own_checkpoint(weights, own)
     counts = (name.startswith("backbone.") and name.endswith("_tracked") for name in stored)
     names = _class_names(dicts, len(weights[PREDICTOR]))
     return Checkpoint(weights, names, *_habits(dicts), norms_were_frozen=not any(counts))
+
+
+def own_checkpoint(weights: Weights, own: Configuration) -> Checkpoint:
+    settings, shapes = dataclasses.asdict(own.settings), own.original_shapes
+    return Checkpoint(weights, own.class_names, settings, is_ours=True, original_shapes=shapes)
 
 
 def _dicts(value: Any, place: str, seen: set[int]) -> Iterator[tuple[str, dict[Any, Any]]]:

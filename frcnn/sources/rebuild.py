@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import nn
 from torchvision.models.detection.faster_rcnn import (
     FastRCNNConvFCHead,
@@ -22,6 +23,7 @@ from frcnn.evaluation.agreement import RULES, compare
 from frcnn.models.build import build_model, with_settings
 from frcnn.models.design import Design, Layers
 from frcnn.models.faster_rcnn import FasterRCNN
+from frcnn.models.resizing import fit_to_tensors
 from frcnn.sources.backbones import backbone_for, count_blocks, under
 from frcnn.sources.checkpoints import PREDICTOR, Checkpoint, Weights
 from frcnn.sources.presets import DEFAULTS, STOCK
@@ -43,8 +45,7 @@ def rebuild(path: Path, checkpoint: Checkpoint, overrides: Overrides) -> FasterR
     """`overrides` must supply the anchors and the input size, if the file lacks them."""
     weights = checkpoint.weights
     try:
-        layers, levels, side = _layers(weights)
-        _load(layers, weights)
+        layers, levels, side = _load_layers(checkpoint)
     except (FrcnnError, LookupError, RuntimeError, ValueError) as error:
         reason = " ".join(str(error).split()[:30]) or first_line(error)
         raise FrcnnError(
@@ -64,7 +65,12 @@ def rebuild(path: Path, checkpoint: Checkpoint, overrides: Overrides) -> FasterR
         [known["norm_eps"]] if known.get("norm_eps") is not None else _plausible_eps(checkpoint)
     )
     settings = replace(Settings(**known), norm_eps=usual)
-    design = Design(settings=settings, class_names=checkpoint.class_names, pooled_size=(side, side))
+    design = Design(
+        settings=settings,
+        class_names=checkpoint.class_names,
+        pooled_size=(side, side),
+        original_shapes=checkpoint.original_shapes,
+    )
     try:
         model = build_model(layers, design).requires_grad_(False)
     except FrcnnError as error:
@@ -141,11 +147,20 @@ def _layers(weights: Weights) -> tuple[Layers, int, int]:
     return Layers(backbone, rpn_head, box_head, FastRCNNPredictor(features, classes)), levels, side
 
 
-def _load(layers: Layers, weights: Weights) -> None:
+def _load_layers(checkpoint: Checkpoint) -> tuple[Layers, int, int]:
+    """A slimmed model's layers are first made as they were, and then resized."""
+    weights, shapes = checkpoint.weights, checkpoint.original_shapes
     if unknown := [name for name in weights if not name.startswith(_PREFIXES)]:
         raise FrcnnError(f"No layer has the tensor {unknown[0]}.")
+    if shapes and max(map(math.prod, shapes.values())) > 2**29:
+        raise FrcnnError("Its header gives a layer more weights than an ONNX file can hold.")
+    originals = {name: torch.empty(shape, device="meta") for name, shape in (shapes or {}).items()}
+    layers, levels, side = _layers(originals or weights)
     for layer, prefix in zip(layers, _PREFIXES, strict=True):
+        if shapes:
+            fit_to_tensors(layer, under(weights, prefix))
         layer.load_state_dict(under(weights, prefix))
+    return layers, levels, side
 
 
 def _box_head(weights: Weights, channels: int) -> tuple[nn.Module, int]:

@@ -4,8 +4,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -16,16 +15,15 @@ from tqdm import tqdm
 from frcnn.core.errors import FrcnnError
 from frcnn.core.outputs import Output, locked
 from frcnn.datasets import Dataset
-from frcnn.datasets.dataset import Sample, listed
 from frcnn.evaluation.accuracy import measure_accuracy
 from frcnn.evaluation.plots import chart
-from frcnn.media.images import check_whole
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.runtime.backends.base import usable_cores
-from frcnn.runtime.backends.choose import parse_device
 from frcnn.sources.torch_detector import torch_detector
 from frcnn.training.batches import Batches
+from frcnn.training.identity import starting_point
 from frcnn.training.losses import Losses
+from frcnn.training.preflight import choose_device, refuse_broken_images
 from frcnn.training.recipe import Recipe
 from frcnn.training.state import Epoch, Progress, RunFiles, RunState
 
@@ -53,7 +51,8 @@ def train(
         if rank == 0:
             lock.enter_context(locked(files.output))
             files.check(every_file)
-            _refuse_broken_images([*dataset.samples, *(validation.samples if validation else ())])
+            samples = (*dataset.samples, *(validation.samples if validation else ()))
+            refuse_broken_images(sample.path for sample in samples)
         _make_trainable(model, where)
         batches = Batches(
             dataset,
@@ -67,8 +66,10 @@ def train(
         optimizer = torch.optim.AdamW(
             [p for p in model.parameters() if p.requires_grad], weight_decay=0.05, fused=True
         )
-        state = RunState(files, model, optimizer, batches)
-        progress = state.load()
+        state, resumed = RunState(files, model, optimizer), files.to_resume_from()
+        progress = starting_point(model, batches, resumed)
+        if resumed:
+            state.load(resumed)
         steps = recipe.epochs * batches.per_epoch
         if progress.step >= steps and rank == 0:  # Resumed with no epochs left to do.
             state.publish(replace(progress, finished=True))
@@ -99,15 +100,8 @@ def train(
 @contextmanager
 def _processes(device: str) -> Iterator[tuple[torch.device, int, int]]:
     """This process's device, its rank, and how many there are."""
-    index = parse_device(device)
     count = int(os.environ.get("WORLD_SIZE", 1))
-    where = torch.device("cpu")
-    if index is not None and (device != "auto" or torch.cuda.is_available()):
-        index = int(os.environ.get("LOCAL_RANK", 0)) if count > 1 else index
-        if index >= torch.cuda.device_count():
-            raise FrcnnError(f"PyTorch sees {torch.cuda.device_count()} GPUs, so no cuda:{index}.")
-        where = torch.device("cuda", index)
-        torch.cuda.set_device(where)
+    where = choose_device(device, int(os.environ.get("LOCAL_RANK", 0)) if count > 1 else None)
     if count == 1:
         yield where, 0, 1
         return
@@ -116,22 +110,6 @@ def _processes(device: str) -> Iterator[tuple[torch.device, int, int]]:
         yield where, distributed.get_rank(), count
     finally:
         distributed.destroy_process_group()
-
-
-def _refuse_broken_images(samples: Sequence[Sample]) -> None:
-    """Now, and not hours into the run."""
-
-    def problem(sample: Sample) -> str | None:
-        try:
-            check_whole(sample.path)
-        except FrcnnError as error:
-            return str(error).rstrip(".")
-        return None
-
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        problems = list(filter(None, pool.map(problem, samples)))
-    if problems:
-        raise FrcnnError(f"Mend or remove these images first. {listed(problems, 10)}.")
 
 
 def _make_trainable(model: FasterRCNN, device: torch.device) -> None:

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -14,11 +13,9 @@ from frcnn.core.settings import Overrides, Settings
 from frcnn.datasets import Dataset, load_dataset, split_names
 from frcnn.datasets.labels import Reading
 from frcnn.models.faster_rcnn import FasterRCNN
-from frcnn.models.freeze import blank_inputs
-from frcnn.sources.checkpoints import Checkpoint, boxes_only
 from frcnn.sources.presets import DEFAULT_BACKBONE
 from frcnn.sources.pretrained import new_model, with_new_predictor
-from frcnn.sources.rebuild import rebuild
+from frcnn.sources.round_trip import as_checkpoint_would_load
 
 log = logging.getLogger(__name__)
 _ENOUGH_TO_HOLD_OUT = 20
@@ -96,32 +93,10 @@ def start_model(
         raise FrcnnError("--drop-levels is for export: train with every level.")
     if init is None:
         return new_model(backbone, class_names, settings, backbone_weights)
-    return with_new_predictor(_as_checkpoint_would_load(init), class_names)
-
-
-def _as_checkpoint_would_load(model: FasterRCNN) -> FasterRCNN:
-    """Better to learn now than after training that a checkpoint cannot describe this model."""
-    weights, settings = boxes_only(model.state_dict()), vars(model.design.settings)
-    with contextlib.suppress(FrcnnError):
-        checkpoint = Checkpoint(weights, model.spec.class_names, settings, is_ours=True)
-        rebuilt = rebuild(Path("The model"), checkpoint, {})
-        if _same(rebuilt, model):
-            return rebuilt
-    raise FrcnnError(
-        "--init needs a model that a checkpoint can describe: a ResNet or MobileNet with "
-        "torchvision's heads. Train this one with your own script, and export file.py:function."
-    )
-
-
-def _same(a: FasterRCNN, b: FasterRCNN) -> bool:
-    def settings(model: FasterRCNN) -> tuple[Any, ...]:
-        rpn, heads = model.rpn, model.roi_heads
-        anchors = rpn.anchors.cell_anchors.tolist()
-        return model.spec, anchors, rpn.coder, heads.coder, heads.pool.pooling
-
-    if settings(a) != settings(b):
-        return False
-    inputs = blank_inputs(a, 1)
-    inputs[0].normal_()
-    first, second = (model(*inputs).objectness for model in (a, b))
-    return bool((first - second).abs().max() <= 1e-3 * second.abs().max())
+    rebuilt = as_checkpoint_would_load(init)
+    if rebuilt is None:
+        raise FrcnnError(
+            "--init needs a model that a checkpoint can describe: a ResNet or MobileNet with "
+            "torchvision's heads. Train this one with your own script, and export file.py:function."
+        )
+    return with_new_predictor(rebuilt, class_names)

@@ -4,32 +4,26 @@ While a run is unfinished, OUTPUT.resume holds its weights and the optimiser's s
 a plain checkpoint. If an earlier run finished it, it is replaced only when this one has too.
 """
 
-import hashlib
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from frcnn.core.errors import FrcnnError
 from frcnn.core.files import StrPath
 from frcnn.core.outputs import Mark, Output, check_outputs
 from frcnn.core.records import dump_record, load_record
-from frcnn.core.settings import Settings
 from frcnn.evaluation.plots import CHART, chart_output
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.sources.checkpoints import (
     CHECKPOINT,
-    HEADER_KEY,
     Configuration,
     Weights,
     read_metadata,
     read_safetensors,
     save_checkpoint,
 )
-from frcnn.training.batches import Batches
 
 _KEY = "frcnn.progress"
 _OPTIMIZER = "optimizer."
@@ -66,14 +60,14 @@ class RunFiles:
         self.output = Output(path, CHECKPOINT, force)
         self.unfinished = Output(path.with_name(f"{path.name}.resume"), CHECKPOINT, force)
         self.chart = chart_output(path.with_suffix(".png"), force)
-        stored = _stored_progress(self.unfinished.path) or _stored_progress(path)
+        stored = stored_progress(self.unfinished.path) or stored_progress(path)
         if resume and stored and stored.labels is None:  # Release 0.1.0 did not sign its charts.
             self.chart = replace(self.chart, kind=replace(CHART, recognises=Mark("atplotlib")))
 
     def check(self, inputs: Iterable[StrPath] = ()) -> None:
         check_outputs([self.output, self.unfinished, self.chart], inputs)
         for path in (self.unfinished.path, self.output.path):
-            stored = _stored_progress(path)
+            stored = stored_progress(path)
             is_stopped = stored and (path == self.unfinished.path or not stored.finished)
             if is_stopped and not (self.resume or self.force):
                 raise FrcnnError(
@@ -81,13 +75,17 @@ class RunFiles:
                     f"start again."
                 )
 
+    def to_resume_from(self) -> Path | None:
+        paths = (x.path for x in (self.unfinished, self.output) if self.resume and x.path.exists())
+        return next(paths, None)
+
     def may_publish(self) -> bool:
         """Whether the output can be written before the run is finished."""
-        stored = _stored_progress(self.output.path)
+        stored = stored_progress(self.output.path)
         return not stored.finished if stored else not self.output.path.exists()
 
 
-def _stored_progress(path: Path) -> Progress | None:
+def stored_progress(path: Path) -> Progress | None:
     text = read_metadata(path).get(_KEY)
     return load_record(Progress, text, f"The run in {path}") if text else None
 
@@ -96,10 +94,10 @@ class RunState:
     """Moves a model and its optimiser to and from `files`."""
 
     def __init__(
-        self, files: RunFiles, model: FasterRCNN, optimizer: torch.optim.Optimizer, batches: Batches
+        self, files: RunFiles, model: FasterRCNN, optimizer: torch.optim.Optimizer
     ) -> None:
-        self._files, self._model, self._optimizer, self._batches = files, model, optimizer, batches
-        self._configuration = Configuration(model.design.settings, model.spec.class_names)
+        self._files, self._model, self._optimizer = files, model, optimizer
+        self._configuration = Configuration.of(model)
 
     def save(self, progress: Progress) -> None:
         """Enough to resume from."""
@@ -116,23 +114,9 @@ class RunState:
     def _write(self, output: Output, weights: Weights, progress: Progress) -> None:
         save_checkpoint(output, weights, self._configuration, **{_KEY: dump_record(progress)})
 
-    def load(self) -> Progress:
-        run = self._digest(dump_record(self._configuration))
-        start = Progress(run, labels=self._labels_digest(), finished=False)
-        paths = [x.path for x in (self._files.unfinished, self._files.output) if x.path.exists()]
-        if not (self._files.resume and paths):
-            return start
-        path = paths[0]
-        tensors, metadata = read_safetensors(path)
-        progress = load_record(Progress, metadata.get(_KEY, "{}"), f"The run in {path}")
-        header = metadata.get(HEADER_KEY, "")
-        stored = load_record(Configuration, header, f"The header of {path}")
-        is_same = progress.run == self._digest(header) and progress.labels in (None, start.labels)
-        if not (is_same and _alike(stored, self._configuration)):
-            raise FrcnnError(
-                f"{path} is from a run with other data, settings, seed or batch size: resume with "
-                f"the command that started it, or start from it with --init."
-            )
+    def load(self, path: Path) -> None:
+        """The weights, and the optimiser's state if the file has it."""
+        tensors = read_safetensors(path)[0]
         state: dict[int, dict[str, torch.Tensor]] = {}
         for key in [key for key in tensors if key.startswith(_OPTIMIZER)]:
             _, number, name = key.split(".")
@@ -144,48 +128,3 @@ class RunState:
             for name, value in moments.items():
                 if value.shape == parameter.shape:
                     moments[name] = torch.empty_like(parameter).copy_(value)
-        return replace(start, step=progress.step, epochs=progress.epochs)
-
-    def _labels_digest(self) -> str:
-        """Of the labels, the images' lengths, the flips, and the backbone that the run began
-        with."""
-        digest = hashlib.sha256(bytes(self._batches.flip))
-        for sample in self._batches.dataset.samples:
-            facts = (
-                sample.boxes,
-                sample.labels,
-                sample.ignored,
-                np.int64(sample.path.stat().st_size),
-            )
-            digest.update(b"".join(array.tobytes() for array in facts))
-        digest.update(next(self._model.backbone.parameters()).detach().cpu().numpy().tobytes())
-        return digest.hexdigest()
-
-    def _digest(self, header: str) -> str:
-        """Stored runs hold this, so the text that it hashes must never change."""
-        fields, batches = json.loads(header), self._batches
-        settings = ", ".join(f"{k}={_tuples(v)!r}" for k, v in fields["settings"].items())
-        names = tuple(fields["class_names"])
-        facts = (
-            [(name, tuple(value.shape)) for name, value in self._model.state_dict().items()],
-            f"Configuration(settings=Settings({settings}), class_names={names!r})",
-            [sample.path.name for sample in batches.dataset.samples],
-            batches.seed,
-            batches.size * batches.processes,
-        )
-        return hashlib.sha256(f"({', '.join(map(str, facts))})".encode()).hexdigest()
-
-
-def _tuples(value: object) -> object:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
-
-
-def _alike(a: Configuration, b: Configuration) -> bool:
-    """Without a resize, `min_size` means nothing. A missing eps is batch norm's default."""
-
-    def meaning(settings: Settings) -> Settings:
-        min_size = settings.min_size if settings.resize else None
-        eps = 1e-5 if settings.norm_eps is None else settings.norm_eps
-        return replace(settings, min_size=min_size, norm_eps=eps)
-
-    return (meaning(a.settings), a.class_names) == (meaning(b.settings), b.class_names)
