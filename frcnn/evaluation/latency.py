@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from frcnn.media.images import load_frame
+from frcnn.media.inputs import spread
 from frcnn.runtime.backends.base import Stages
 from frcnn.runtime.backends.cuda.backend import GpuBackend
 from frcnn.runtime.detector import Detector
@@ -36,13 +38,15 @@ class Timing:
     gpu_memory_mb: float | None
 
 
-def time_calls(call: Callable[[Any], object], inputs: Sequence[Any], seconds: float) -> list[float]:
+def time_calls(
+    call: Callable[[Any], object], inputs: Sequence[Any], seconds: float, least: int = _MIN_RUNS
+) -> list[float]:
     """Milliseconds for each call, going round `inputs` for about that long."""
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     for item in itertools.cycle(inputs):
         start = time.perf_counter()
-        if start > deadline and len(times) >= _MIN_RUNS and len(times) % len(inputs) == 0:
+        if start > deadline and len(times) >= least and len(times) % len(inputs) == 0:
             break
         call(item)
         times.append(1000 * (time.perf_counter() - start))
@@ -55,7 +59,7 @@ def percentiles(times: Sequence[float]) -> dict[str, float]:
 
 def warm_up(call: Callable[[Any], object], images: Sequence[Any]) -> None:
     """Each shape's first runs compile kernels and capture graphs."""
-    for image in [*{image.shape: image for image in images}.values()] * 2:
+    for image in [*{image.shape: image for image in images}.values()] * 3:
         call(image)
 
 
@@ -120,3 +124,11 @@ def peak_host_memory() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def median_latency(detector: Detector, files: Sequence[Path]) -> float:
+    """A quick figure in milliseconds, from a few of `files`."""
+    channels = detector.spec.transform.channels
+    images = [load_frame(file, channels).pixels for file in spread(files, 4)]
+    warm_up(detector.predict, images)
+    return statistics.median(time_calls(detector.predict, images, 0.5))

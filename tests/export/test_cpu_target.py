@@ -9,9 +9,9 @@ from frcnn.export.passes import winograd
 from frcnn.export.passes.channels_last import stay_channels_last
 from frcnn.export.passes.shapes import measure_shapes
 from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
-from frcnn.runtime.backends.cpu.openvino import import_openvino
+from frcnn.runtime.backends.cpu.openvino import OpenVinoRunner, import_openvino
 from tests.export.test_onnx import IMAGES
-from tests.helpers import assert_matches, assert_same
+from tests.helpers import assert_matches, assert_same, scene
 from tests.torch_helpers import one_map_backbone, reference_of, tiny
 
 RNG = np.random.default_rng(0)
@@ -155,3 +155,17 @@ def wide_export(tmp_path_factory):
     model = tiny(one_map_backbone(width=128), min_size=256, max_size=448)
     export_onnx(model, path := tmp_path_factory.mktemp("wide") / "m.onnx", target="cpu")
     return model, path
+
+
+def test_openvino_compiles_for_sizes_that_recur_and_not_for_every_size(export_demo, monkeypatch):
+    compiled, real = [], OpenVinoRunner._compile
+    monkeypatch.setattr(
+        OpenVinoRunner, "_compile", lambda self, x: compiled.append(x.is_dynamic()) or real(self, x)
+    )
+    detector, wide = Detector(export_demo("fp32", "cpu"), "cpu:openvino"), scene(0, (360, 640))
+    first, *later = (detector.predict(wide) for _ in range(5))
+    assert compiled == [True, False]
+    assert_same(later[-1], first, 1e-4)
+    for width in [*range(64, 256, 32)] * 2:
+        detector.predict_batch([scene(0, (448, width))] * 3)
+    assert compiled.count(False) == 3

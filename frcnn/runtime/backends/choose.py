@@ -9,7 +9,7 @@ from frcnn.core.errors import FrcnnError
 from frcnn.runtime.backends.base import Backend
 from frcnn.runtime.backends.cpu.backend import HostBackend, Runner
 from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
-from frcnn.runtime.backends.cpu.openvino import openvino_runner
+from frcnn.runtime.backends.cpu.openvino import OpenVinoRunner
 from frcnn.runtime.backends.cuda.backend import GpuBackend
 from frcnn.runtime.backends.cuda.driver import gpu_names
 from frcnn.runtime.backends.cuda.onnx_runtime import CudaNetwork, has_cuda_provider
@@ -81,7 +81,7 @@ def _cpu_runner(model: OnnxFile, device: str, threads: int | None) -> tuple[str,
     if device == "cpu:openvino" and model.spec.target != "cpu":
         raise FrcnnError("OpenVINO runs models that were exported with --target cpu.")
     if device == "cpu:openvino" or (prefers_openvino and device != "cpu:onnxruntime"):
-        return "openvino-cpu", openvino_runner(model, threads)
+        return "openvino-cpu", OpenVinoRunner(model, threads)
     data = model.data
     if model.spec.target == "gpu":
         data = adapt_for_cpu(onnx.load_from_string(data))

@@ -1,15 +1,20 @@
 """OpenVINO, which runs a graph exported for the CPU faster than ONNX Runtime does."""
 
-import functools
 import json
 import sys
+from collections import deque
+from functools import cached_property
 from typing import Any
 
 from frcnn.core.contract import Arrays, input_types, output_types
 from frcnn.core.errors import FrcnnError, require
-from frcnn.runtime.backends.cpu.backend import Runner
+from frcnn.runtime.graphs.editing import Shape
 from frcnn.runtime.graphs.pooling import PARTS_KEY
 from frcnn.runtime.model_files import OnnxFile
+
+_MOST_FIXED = 3
+_MEMORY = 200
+"""How many runs back a shape counts as still coming."""
 
 
 def import_openvino() -> Any:
@@ -24,40 +29,61 @@ def import_openvino() -> Any:
             del sys.modules["openvino_telemetry"]
 
 
-def openvino_runner(model: OnnxFile, threads: int | None = None) -> Runner:
-    """One image of the usual size gets a network compiled for just that, which is faster."""
-    ov = import_openvino()
-    core = ov.Core()
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # It would choose bf16 where it can.
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads or 0,
-        "ENABLE_CPU_PINNING": False,  # Two detectors would pin themselves to the same cores.
-    }
-    usual = input_types(model.spec)
-    network = core.read_model(model.data)
+class OpenVinoRunner:
+    """A network that is compiled for one shape is faster than one for all, but takes seconds to
+    compile, and has its own copy of the weights. So a few shapes that keep coming get one."""
 
-    @functools.cache
-    def request(fixed: bool) -> Any:
-        copy = network.clone()
-        if fixed:
-            copy.reshape({name: kind.shape for name, kind in usual.items()})
-            _fuse_pooling(ov, copy, json.loads(model.metadata.get(PARTS_KEY, "[]")))
-        return core.compile_model(copy, "CPU", settings).create_infer_request()
+    def __init__(self, model: OnnxFile, threads: int | None = None) -> None:
+        self._ov = import_openvino()
+        self._core, self._spec = self._ov.Core(), model.spec
+        self._network = self._core.read_model(model.data)
+        self._pooling = json.loads(model.metadata.get(PARTS_KEY, "[]"))
+        self._settings = {
+            "INFERENCE_PRECISION_HINT": "f32",  # It would choose bf16 where it can.
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": threads or 0,
+            "ENABLE_CPU_PINNING": False,  # Two detectors would pin themselves to the same cores.
+        }
+        self._usual = input_types(model.spec)["images"].shape
+        self._recent: deque[Shape] = deque(maxlen=_MEMORY)
+        self._fixed: dict[Shape, Any] = {}
 
-    def run(inputs: Arrays) -> Arrays:
+    def __call__(self, inputs: Arrays) -> Arrays:
         try:
-            outputs = request(inputs["images"].shape == usual["images"].shape).infer(
-                inputs, share_inputs=True
-            )
+            outputs = self._request_for(inputs).infer(inputs, share_inputs=True)
         except RuntimeError as error:
             reason = str(error).strip().splitlines()[-1]
             raise FrcnnError(
                 f"OpenVINO cannot run the model ({reason}): try the device cpu:onnxruntime."
             ) from error
-        return {name: outputs[name] for name in output_types(model.spec)}
+        return {name: outputs[name] for name in output_types(self._spec)}
 
-    return run
+    def _request_for(self, inputs: Arrays) -> Any:
+        shape = inputs["images"].shape
+        self._recent.append(shape)
+        if shape not in self._fixed and self._recurs(shape) and self._make_room():
+            network = self._network.clone()
+            network.reshape({name: values.shape for name, values in inputs.items()})
+            _fuse_pooling(self._ov, network, self._pooling)
+            self._fixed[shape] = self._compile(network)
+        return self._fixed.get(shape) or self._for_any_shape
+
+    def _recurs(self, shape: Shape) -> bool:
+        """An image of the camera's size, or else of 4:3, is likely to be one of many."""
+        return shape == self._usual or list(self._recent)[-12:].count(shape) >= 3
+
+    def _make_room(self) -> bool:
+        """Only a shape that has stopped coming loses its network, so mixed photos cannot thrash."""
+        for shape in self._fixed.keys() - set(self._recent):
+            del self._fixed[shape]
+        return len(self._fixed) < _MOST_FIXED
+
+    @cached_property
+    def _for_any_shape(self) -> Any:
+        return self._compile(self._network)
+
+    def _compile(self, network: Any) -> Any:
+        return self._core.compile_model(network, "CPU", self._settings).create_infer_request()
 
 
 def _fuse_pooling(ov: Any, network: Any, names: list[str]) -> None:
