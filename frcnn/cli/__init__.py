@@ -97,5 +97,6 @@ def main() -> None:
     warnings.filterwarnings("ignore", module="PIL")
 
 
-for _name in "export build predict verify benchmark eval tune train anchors triton info".split():
+_COMMANDS = "export build predict verify benchmark eval slim tune train anchors triton info"
+for _name in _COMMANDS.split():
     main.add_command(importlib.import_module(f"frcnn.cli.{_name}").command)

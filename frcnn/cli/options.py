@@ -104,8 +104,7 @@ def stack(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-dataset = stack(
-    click.argument("dataset", type=PATH),
+dataset_options = stack(
     click.option("--split", metavar="NAME", help="A list in ImageSets/Main, or a subfolder."),
     click.option("--images", type=PATH, help="Where the images are, if not beside the labels."),
     click.option(
@@ -117,6 +116,7 @@ dataset = stack(
         help="Whether photos were labelled after their EXIF rotation, or before it.",
     ),
 )
+dataset = stack(click.argument("dataset", type=PATH), dataset_options)
 _TYPES = {
     "count": COUNT,
     "fraction": FRACTION,

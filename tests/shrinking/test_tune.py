@@ -5,24 +5,25 @@ import pytest
 
 from frcnn import FrcnnError
 from frcnn.datasets import load_dataset
+from frcnn.datasets.scenes import make_scene
 from frcnn.media.inputs import gather_images
+from frcnn.runtime.backends.cuda.driver import gpu_names
 from frcnn.runtime.model_files import read_model
 from frcnn.shrinking import tune
 from frcnn.sources.load import load_source
-from tests.helpers import run
+from tests.helpers import STORED_ONNX, run
 
 
 @pytest.fixture(autouse=True)
 def _small_search(monkeypatch):
     """With times made up from each variant's size, since a test cannot rely on a clock."""
 
-    def latency(detector, data):
+    def latency(detector, images):
         spec = detector.spec
         ms = spec.transform.min_size * spec.levels / 100 + spec.proposals.top_n / 20
         return ms / 2 if spec.precision == "int8" else ms
 
-    for module in ("tune", "estimates"):
-        monkeypatch.setattr(f"frcnn.shrinking.{module}.latency", latency)
+    monkeypatch.setattr("frcnn.shrinking.meters.median_latency", latency)
     monkeypatch.setattr(tune, "_SCALES", (0.9,))
     monkeypatch.setattr(tune, "_PROPOSALS", (50, 2))
     monkeypatch.setitem(tune._PRECISIONS, "cpu", ("fp32",))
@@ -77,3 +78,24 @@ def test_int8_can_win_and_its_command_lists_the_calibration_images(belt_voc, tmp
     assert f"--calibration {tmp_path / 'm.calibration.txt'} --precision int8" in result.stdout
     assert read_model(path).spec.precision == "int8"
     assert len(gather_images(tmp_path / "m.calibration.txt")) == 8
+
+
+def test_with_no_gpu_a_slimmed_model_wins_by_its_count_of_work(belt_voc, tmp_path, monkeypatch):
+    if gpu_names():
+        pytest.skip("there is a GPU")
+    monkeypatch.setitem(tune._PRECISIONS, "gpu", ("fp32",))
+    for name, value in {
+        "_SCALES": (),
+        "_PROPOSALS": (),
+        "_SLIM_STEPS": 10,
+        "_FIRST_FACTOR": 1.5,
+    }.items():
+        monkeypatch.setattr(tune, name, value)
+    monkeypatch.setattr(tune, "_levels", lambda source: [{}])
+    for seed in range(8):
+        make_scene(100 + seed, (240, 320)).image.save(tmp_path / f"{seed}.png")
+    words = ["--target", "gpu", "--max-ap-drop", 40, "--slim-images", tmp_path]
+    printed = run("tune", "demo", belt_voc, "-o", path := tmp_path / "out/m.onnx", *words).stdout
+    assert "nothing was timed" in printed
+    assert shlex.split(printed.splitlines()[-1])[2] == str(path.with_suffix(".slim.safetensors"))
+    assert path.stat().st_size < 0.8 * STORED_ONNX.stat().st_size

@@ -1,0 +1,84 @@
+"""Measures a slimmed model against its original, on images that it never saw."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from frcnn.core.detections import Detections
+from frcnn.core.outputs import Output
+from frcnn.datasets.dataset import Dataset
+from frcnn.evaluation.accuracy import average_precision
+from frcnn.evaluation.agreement import RULES, Agreement
+from frcnn.evaluation.latency import median_latency
+from frcnn.evaluation.plots import chart
+from frcnn.models.faster_rcnn import FasterRCNN
+from frcnn.shrinking.work import work_by_layer
+from frcnn.sources.torch_detector import torch_detector
+
+_PARTS = {
+    "backbone.fpn": "FPN",
+    "backbone": "backbone",
+    "rpn": "RPN head",
+    "roi_heads": "box head",
+}
+_LOSS_NAMES = ("objectness", "proposal boxes", "classes", "boxes")
+
+
+@dataclass(frozen=True)
+class Figures:
+    """`multiply_adds` is by part, for a 4:3 photo. `ms` is in PyTorch, from pixels to boxes."""
+
+    multiply_adds: dict[str, int]
+    proposals: int
+    ms: float
+    ap: float | None
+    found: list[Detections] = field(repr=False)
+
+
+def measure_model(
+    model: FasterRCNN, images: Sequence[Path], validation: Dataset | None, device: str
+) -> Figures:
+    parts = dict.fromkeys(_PARTS.values(), 0)
+    for name, work in work_by_layer(model).items():
+        parts[next(part for x, part in _PARTS.items() if name.startswith(x))] += work.multiply_adds
+    with torch_detector(model, device=device) as detector:
+        found, ap = detector.predict_batch(images), None
+        ms = median_latency(detector, images)
+        if validation:
+            results = detector.predict_batch([sample.path for sample in validation.samples])
+            ap = average_precision(validation.samples, results)
+    return Figures(parts, model.spec.proposals.top_n, ms, ap, found)
+
+
+def describe_agreement(before: Figures, after: Figures) -> str:
+    agreement = Agreement(RULES["int8"])
+    for pair in zip(before.found, after.found, strict=True):
+        agreement.add(None, *pair)
+    if agreement.share is None:
+        return f"Neither model found anything sure in the {agreement.images} held-out images."
+    rule = agreement.rule
+    return (
+        f"It is a different model. On {agreement.images} held-out images, {agreement.pairs} of "
+        f"{agreement.counted} detections that score {rule.counted_from} or more "
+        f"({agreement.share:.1%}) have a counterpart in the other model: the same class, an IoU of "
+        f"{rule.min_iou}, and a score within {rule.max_score_gap}."
+    )
+
+
+def plot_slimming(
+    output: Output, before: Figures, after: Figures, losses: Mapping[int, tuple[float, ...]]
+) -> None:
+    with chart(output, panels=2 if losses else 1, size=(5, 3.5)) as (left, *others):
+        ends = np.zeros(2)
+        for part in before.multiply_adds:
+            widths = np.array([x.multiply_adds[part] / 1e9 for x in (before, after)])
+            left.barh(["original", "slimmed"], widths, left=ends, label=part)
+            ends += widths
+        left.set(xlabel="Multiply-adds an image, in billions", ylim=(1.6, -0.6))
+        left.legend(loc="lower right")
+        for right in others:
+            right.plot(list(losses), list(losses.values()), label=_LOSS_NAMES)
+            right.set(xlabel="Step", title="Difference from the original", yscale="log")
+            right.legend()
