@@ -42,7 +42,13 @@ class Start(enum.Enum):
 
 
 class ResultsFile:
-    """Use it under a `claim` of its `output`: `begin`, then `write` each result, then `end`."""
+    """With `output` locked, call `earlier_run`, `begin`, `write` for each result, and `end`."""
+
+    journal: Path
+    _kept: Path | None
+    """Where the results are that this run starts from."""
+    _owns_output: bool
+    """Whether the output is this run's to write at any time, and not an earlier run's."""
 
     def __init__(self, path: Path, *, resume: bool, force: bool) -> None:
         self.path, self._resume = path, resume
@@ -118,9 +124,7 @@ class ResultsFile:
         for result in self._kept_results():
             name = result["source"]
             if name in self._videos:
-                frames[name] = max(
-                    frames.get(name, 0), result.get("frame", -1) + ("error" not in result)
-                )
+                frames[name] = max(frames.get(name, 0), result.get("frame", -1) + 1)
             elif "frame" in result:
                 pages[name].add(result["frame"])
             else:
@@ -141,8 +145,7 @@ class ResultsFile:
         ]
 
     def _kept_results(self) -> Iterator[Result]:
-        """Errors are dropped, to be tried again. Damage within a video stays, since it is
-        passed."""
+        """Errors are dropped, to be tried again, except for damage that a video has got past."""
         if self._kept is None:
             return
         try:
