@@ -4,7 +4,7 @@ OLD_PYTHON ?= python3.10
 BIN = .venv/bin
 DEMO = out/demo
 
-.PHONY: demo test lint test-triton test-jetpack
+.PHONY: benchmark demo test lint test-triton test-jetpack
 
 define environment
 	$(1) -m venv $(@D)
@@ -18,6 +18,9 @@ endef
 .venv/demo: pyproject.toml
 	$(call environment,$(PYTHON),--editable ".[export]")
 	$(BIN)/python -m pip install --quiet --editable ".[rtx]" || echo "TensorRT for RTX does not install here."
+
+.venv/benchmark: pyproject.toml
+	$(call environment,$(PYTHON),--editable ".[export]" --editable ".[openvino]" nncf)
 
 .venv-triton/ready: pyproject.toml
 	$(call environment,$(PYTHON),--editable ".[cpu]" nvidia-pytriton "numpy<2" pytest)
@@ -34,6 +37,11 @@ demo: .venv/demo
 	@model=demo.onnx; \
 	if [ -f $(DEMO)/demo.engine ] && $(BIN)/frcnn info | grep -q "usable GPU"; then model=demo.engine; fi; \
 	$(BIN)/frcnn predict $(DEMO)/$$model $(DEMO)/photos -o $(DEMO)/results.jsonl --draw $(DEMO)/pictures
+
+benchmark: .venv/benchmark
+	$(BIN)/python -m frcnn.datasets.scenes out/benchmark/photos
+	$(BIN)/python -m benchmarks.compare benchmarks.models:mobilenet out/benchmark/photos \
+		--name mobilenet --count 2 --results out/benchmark
 
 test: .venv/dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal

@@ -25,6 +25,6 @@ step info 10 frcnn info
 step photos 5 frcnn.datasets.scenes "$out/photos"
 step tests 170 pytest -m gpu tests/gpu -q --tb=short
 step stages 40 frcnn benchmark "$source" "$images" --precision fp16 --max-batch 8 --seconds 1 --json
-step peers 225 benchmarks.compare "$source" "$images" --name "${source##*:}" --size 480x640 \
+step peers 225 benchmarks.compare "$source" "$images" --name "${source##*:}" --shape 4:3 \
   --start-seconds $((150 * ${TIME_FACTOR:-1})) --results "$out"
 exit $status

@@ -3,8 +3,12 @@
 Each gives a function from uint8 RGB pixels on the host to boxes, scores and labels on the host.
 """
 
+import contextlib
+import os
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -74,28 +78,51 @@ def onnxruntime(path: Path, device: str, *, half: bool = False) -> Detect:
     return lambda pixels: session.run(OUTPUTS, {"image": _floats(pixels)})
 
 
-def openvino(path: Path, fixed_size: tuple[int, int] | None) -> Detect:
+def openvino(path: Path, timed_sizes: Collection[tuple[int, int]]) -> Detect:
+    """Compiled for each of the sizes that are timed, and once more for all others."""
     core = import_openvino().Core()
-    network = core.read_model(path)
-    if fixed_size:
-        network.reshape([3, *fixed_size])
     settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    request = core.compile_model(network, "CPU", settings).create_infer_request()
+
+    @cache
+    def request_for(size: tuple[int, int] | None) -> Any:
+        network = core.read_model(path)
+        if size:
+            network.reshape([3, *size])
+        return core.compile_model(network, "CPU", settings).create_infer_request()
 
     def detect(pixels: Any) -> Any:
-        outputs = request.infer([_floats(pixels)], share_inputs=True)
+        size = pixels.shape[:2] if pixels.shape[:2] in timed_sizes else None
+        outputs = request_for(size).infer([_floats(pixels)], share_inputs=True)
         return [outputs[name] for name in OUTPUTS]
 
     return detect
 
 
-def tensorrt(path: Path, size: tuple[int, int], *, half: bool = False) -> Detect:
+def quantize_with_nncf(path: Path, images: Sequence[Any], output: Path) -> None:
+    """The learned layers only, as box arithmetic does not survive int8."""
+    ov = import_openvino()
+    os.environ["NNCF_CI"] = "1"  # With this it sends no usage reports,
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # and now it could not.
+    import nncf
+
+    network = ov.Core().read_model(path)
+    learned = ("/backbone/", "/rpn/head/conv", "/roi_heads/box_head/")
+    names = (node.get_friendly_name() for node in network.get_ops())
+    others = nncf.IgnoredScope([x for x in names if not x.startswith(learned)], validate=False)
+    data = nncf.Dataset(images, _floats)
+    with contextlib.redirect_stdout(sys.stderr):
+        quantized = nncf.quantize(network, data, subset_size=len(images), ignored_scope=others)
+    ov.save_model(quantized, output, compress_to_fp16=False)
+
+
+def tensorrt(path: Path, sizes: Sequence[tuple[int, int]], *, half: bool = False) -> Detect:
     """Through Polygraphy, which handles the outputs whose shapes depend on the data."""
     from polygraphy.backend import trt as poly
 
     model = _in_half(path) if half else path.read_bytes()
     network = poly.NetworkFromOnnxBytes(model, strongly_typed=True)
-    profile = poly.Profile().add("image", *[(3, *size)] * 3)
+    corners = (np.min(sizes, 0).tolist(), sizes[0], np.max(sizes, 0).tolist())
+    profile = poly.Profile().add("image", *((3, *size) for size in corners))
     config = poly.CreateConfig(tf32=False, profiles=[profile])
     runner = poly.TrtRunner(poly.EngineFromNetwork(network, config))
     runner.activate()

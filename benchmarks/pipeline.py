@@ -171,6 +171,30 @@ def ray(model: str, images: Path, count: int) -> None:
 
 
 @main.command()
+@click.option("--images", default=20_000, show_default=True)
+@click.option("--classes", default=1200, show_default=True)
+def accuracy(images: int, classes: int) -> None:
+    """What `eval` does with its detections: 5 labelled boxes an image, and 100 found."""
+    from frcnn import Detections
+    from frcnn.datasets import Dataset, Sample
+    from frcnn.evaluation.accuracy import measure_accuracy
+    from frcnn.evaluation.class_order import order_that_fits
+    from frcnn.evaluation.latency import peak_host_memory
+    from tests.helpers import random_boxes
+
+    rng, names, samples, results = np.random.default_rng(0), tuple(map(str, range(classes))), [], []
+    for _ in range(images):
+        boxes, labels = random_boxes(rng, 100), rng.integers(1, classes + 1, 100)
+        areas, scores = np.ones(5, np.float32), np.sort(rng.random(100, np.float32))[::-1]
+        samples.append(Sample(Path(), (300, 300), boxes[:5], labels[:5], np.zeros(5, bool), areas))
+        results.append(Detections(boxes, scores, labels, (300, 300), names))
+    data, start = Dataset(tuple(samples), names), time.perf_counter()
+    measure_accuracy(data, results)
+    order_that_fits(data, results)
+    report(seconds=time.perf_counter() - start, peak_mb=peak_host_memory() / 1e6)
+
+
+@main.command()
 @click.argument("source")
 @click.argument("dataset", type=options.PATH)
 def train(source: str, dataset: Path) -> None:

@@ -26,26 +26,53 @@ def is_ours(row: dict[str, Any]) -> bool:
     return str(row["route"]).startswith("frcnn")
 
 
-def p50(row: dict[str, Any]) -> float:
-    return float(row["latency_ms"]["p50"])
+def p50(row: dict[str, Any], shape: str | None = None) -> float:
+    """At `shape`, or else at the first that was timed."""
+    times = row["latency_ms"]
+    return float(times[shape or next(iter(times))]["p50"])
+
+
+def peers_of(row: dict[str, Any], rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those in the same precision, if there are any."""
+    peers = [x for x in rows if not is_ours(x)]
+    return [x for x in peers if x["precision"] == row["precision"]] or peers or rows
+
+
+def accuracy(row: dict[str, Any], model: dict[str, Any]) -> str:
+    if "ap" in row:
+        return f"AP {row['ap']:.1f} of {model['ap']:.1f}, {model['ap_images']} images"
+    if row.get("matched") is None:
+        return "-"
+    return f"{row['matched']:.1%} the same, {model['images']} images"
 
 
 def table(result: dict[str, Any], *, full: bool) -> str:
-    columns = ["Model", "Route", "Precision", "p50, ms", "Against the fastest peer", "Matched"]
-    columns += ["p99, ms", "Peak memory, MB"] * full
+    shapes = list(dict.fromkeys(x for model in result["models"].values() for x in model["shapes"]))
+    shapes = shapes if full else shapes[:1]
+    columns = ["Model", "Route", "Precision", *(f"{shape}, ms" for shape in shapes), "Accuracy"]
+    columns += ["Peak memory, MB"] * full
     lines = [f"{result['device']}, {result['machine']['cores']} cores:", ""]
     lines += [f"| {' | '.join(columns)} |", "|---" * 3 + "|--:" * (len(columns) - 3) + "|"]
     for name, model in result["models"].items():
         rows = timed(model)
-        fastest = min([row for row in rows if not is_ours(row)] or rows, key=p50)
-        best = [min(g, key=p50) for g in _by_kind([row for row in rows if is_ours(row)])]
-        for i, row in enumerate(rows if full else [fastest, *best]):
-            matched = "-" if row["matched"] is None else f"{row['matched']:.1%}"
-            cells = [name * (i == 0), row["route"], row["precision"], f"{p50(row):,.1f}"]
-            cells += [f"{p50(fastest) / p50(row):.2f}\N{MULTIPLICATION SIGN}", matched]
-            cells += [f"{row['latency_ms']['p99']:,.1f}", f"{row['host_mb']:,}"] * full
+        for i, row in enumerate(rows if full else _headlines(rows)):
+            cells = [name * (i == 0), row["route"], row["precision"]]
+            cells += [_time(row, rows, x) if x in model["shapes"] else "" for x in shapes]
+            cells += [accuracy(row, model), *[f"{row['host_mb']:,}"] * full]
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
+
+
+def _time(row: dict[str, Any], rows: list[dict[str, Any]], shape: str) -> str:
+    ratio = min(p50(peer, shape) for peer in peers_of(row, rows)) / p50(row, shape)
+    return f"{p50(row, shape):,.1f}" + f" ({ratio:.2f}\N{MULTIPLICATION SIGN})" * is_ours(row)
+
+
+def _headlines(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The fastest peer in each precision, and the fastest backend for each of our files."""
+    best = [min(alike, key=p50) for alike in _by_kind([row for row in rows if is_ours(row)])]
+    best += [min(peers_of(row, rows), key=p50) for row in best]
+    return sorted((row for row in rows if row in best), key=lambda row: row["precision"])
 
 
 def _by_kind(rows: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
@@ -69,7 +96,7 @@ PAGES = {ROOT / "README.md": False, ROOT / "docs/speed.md": True}
 def main() -> None:
     for page, full in PAGES.items():
         page.write_text(filled(page, full=full), encoding="utf-8")
-    panels = [(r["device"], name, m) for r in load() for name, m in r["models"].items()]
+    panels = [(r["device"], name, m) for r in load() for name, m in r["models"].items()][:3]
     with chart(
         chart_output(ROOT / "docs/speed.png", force=True), len(panels), size=(5.2, 3.4)
     ) as row_of_axes:
@@ -79,7 +106,7 @@ def main() -> None:
             plot_bars(axes, names, list(map(p50, rows)), list(map(is_ours, rows)))
             axes.set_title(f"{name}\n{device}", fontsize=10)
             axes.tick_params(labelsize=8)
-            axes.set_xlabel("ms (p50)")
+            axes.set_xlabel("ms for a 4:3 photo (p50)")
 
 
 if __name__ == "__main__":

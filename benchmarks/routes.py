@@ -2,14 +2,17 @@
 
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchmarks import peers
 from frcnn import Detector
+from frcnn.core.settings import Overrides
 from frcnn.core.spec import Precision
+from frcnn.media.images import load_frame
+from frcnn.media.inputs import gather_images
 from frcnn.runtime.backends.cuda.onnx_runtime import has_cuda_provider
 from frcnn.runtime.model_files import read_model
 
@@ -22,13 +25,21 @@ _EXPORT_NEEDS = ("onnxruntime", "msgspec")
 
 @dataclass(frozen=True)
 class Route:
-    """`export` writes the route's file. `open` then runs in the route's own process."""
+    """`export` writes the route's file. `open` then runs in the route's own process.
+
+    A route that `is_exact` runs the model as it is, in fp32, and must give the same detections.
+    """
 
     name: str
     precision: Precision
     open: Callable[[], peers.Detect]
     export: Callable[[], object] | None = None
     needs: tuple[str, ...] = ()
+    is_changed: bool = False
+
+    @property
+    def is_exact(self) -> bool:
+        return self.precision == "fp32" and not self.is_changed
 
     def missing_packages(self) -> list[str]:
         return [package for package in self.needs if not _is_installed(package)]
@@ -42,6 +53,12 @@ class Workload:
     photos: list[Any]
     folder: Path
     calibration: Path | None
+    fewer_proposals: Overrides = field(default_factory=dict)
+    """What the peer is given, to match the best of frcnn's tuned files."""
+
+    @property
+    def sizes(self) -> list[tuple[int, int]]:
+        return list(dict.fromkeys(photo.shape[:2] for photo in self.photos))
 
     @property
     def old_file(self) -> Path:
@@ -57,6 +74,12 @@ class Workload:
         if not self.old_file.exists():
             peers.export_old(load(self.source).reference.model, self.photos[0], self.old_file)
 
+    def quantize_old(self, output: Path, overrides: Overrides) -> None:
+        model = load(self.source).with_settings(overrides).reference.model
+        peers.export_old(model, self.photos[0], floats := output.with_suffix(".onnx"))
+        images = [load_frame(image).pixels for image in gather_images(self.calibration)]
+        peers.quantize_with_nncf(floats, images, output)
+
     def export(self, precision: Precision, target: Any) -> None:
         from frcnn.export import export_onnx
 
@@ -67,18 +90,25 @@ class Workload:
 
 
 def cpu_routes(work: Workload) -> list[Route]:
-    sizes = {photo.shape[:2] for photo in work.photos}
-    camera = sizes.pop() if len(sizes) == 1 else None
     on_onnxruntime = partial(peers.onnxruntime, work.old_file, "cpu")
-    on_openvino = partial(peers.openvino, work.old_file, camera)
+    on_openvino = partial(peers.openvino, work.old_file, work.sizes)
     routes = [
         Route("torchvision", "fp32", partial(_torchvision, work.source, "cpu")),
         Route(
             "old export, ONNX Runtime", "fp32", on_onnxruntime, work.export_old, ("onnxruntime",)
         ),
         Route("old export, OpenVINO", "fp32", on_openvino, work.export_old, ("openvino",)),
-        _ours(work, "GPU graph on ONNX Runtime", "fp32", "gpu", "cpu"),
     ]
+    helped = {"old export, NNCF": {}}
+    if fewer := work.fewer_proposals:
+        helped[f"old export, NNCF, {fewer['proposals']} proposals"] = fewer
+    for number, (name, overrides) in enumerate(helped.items() if work.calibration else ()):
+        path = work.folder / f"nncf-{number}.xml"
+        opener, export = (
+            partial(peers.openvino, path, work.sizes),
+            partial(work.quantize_old, path, overrides),
+        )
+        routes.append(Route(name, "int8", opener, export, ("openvino", "nncf")))
     for precision in work.precisions("fp32"):
         routes.append(_ours(work, "ONNX Runtime", precision, "cpu", "cpu:onnxruntime"))
         routes.append(_ours(work, "OpenVINO", precision, "cpu", "cpu:openvino", "openvino"))
@@ -95,9 +125,9 @@ def gpu_routes(work: Workload) -> list[Route]:
             Route("frcnn, PyTorch", precision, partial(_in_torch, work.source, precision))
         )
     for precision in ("fp32", "fp16"):
-        half, size = precision == "fp16", work.photos[0].shape[:2]
+        half = precision == "fp16"
         on_onnxruntime = partial(peers.onnxruntime, work.old_file, "cuda", half=half)
-        on_tensorrt = partial(peers.tensorrt, work.old_file, size, half=half)
+        on_tensorrt = partial(peers.tensorrt, work.old_file, work.sizes, half=half)
         for name, opener, needs in (
             ("ONNX Runtime", on_onnxruntime, ("onnxruntime-gpu",)),
             ("TensorRT", on_tensorrt, ("tensorrt", "polygraphy", "onnxruntime")),
@@ -116,7 +146,8 @@ def gpu_routes(work: Workload) -> list[Route]:
 
 def route_for_file(path: Path) -> Route:
     precision = read_model(path).spec.precision
-    return Route(f"frcnn {path.stem}", precision, partial(_from_file, path, "auto"))
+    opener = partial(_from_file, path, "auto")
+    return Route(f"frcnn {path.stem.replace('-', ' ')}", precision, opener, is_changed=True)
 
 
 def load(source: str) -> "Source":

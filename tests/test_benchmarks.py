@@ -13,7 +13,7 @@ from frcnn.runtime.backends.cuda.driver import gpu_names
 from tests.helpers import ROOT, scene
 
 ABSENT = (
-    "av faster_coco_eval huggingface_hub matplotlib msgspec onnxruntime openvino pillow_heif "
+    "av faster_coco_eval huggingface_hub matplotlib msgspec nncf onnxruntime openvino pillow_heif "
     "polygraphy pycocotools ray safetensors tensorrt tensorrt_rtx tifffile triton xdist"
 ).split()
 
@@ -36,7 +36,7 @@ def test_the_gpu_script_gives_a_table_and_names_what_it_skipped(tmp_path):
     assert "does not run fp16 on this device" in logs["stages"]
     assert "| demo | torchvision | fp32 |" in logs["peers"]
     assert "No figure for old export, OpenVINO in fp32: it needs openvino." in logs["peers"]
-    assert json.loads(next(out.glob("*.json")).read_text())["models"]["demo"]["images"] == 6
+    assert json.loads(next(out.glob("*.json")).read_text())["models"]["demo"]["images"] == 4
 
 
 def test_pytorch_alone_gives_both_sides_of_a_gpu_table(tmp_path, monkeypatch):
