@@ -80,5 +80,5 @@ def plot_slimming(
         left.legend(loc="lower right")
         for right in others:
             right.plot(list(losses), list(losses.values()), label=_LOSS_NAMES)
-            right.set(xlabel="Step", title="Difference from the original", yscale="log")
+            right.set(xlabel="Step", title="Difference from the original", ylim=(0, None))
             right.legend()
