@@ -105,10 +105,10 @@ def quantize_with_nncf(path: Path, images: Sequence[Any], output: Path) -> None:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # and now it could not.
     import nncf
 
-    network = ov.Core().read_model(path)
+    network = ov.Core().read_model(path).clone()  # Without dead nodes, which NNCF trips on.
     learned = ("/backbone/", "/rpn/head/conv", "/roi_heads/box_head/")
     names = (node.get_friendly_name() for node in network.get_ops())
-    others = nncf.IgnoredScope([x for x in names if not x.startswith(learned)], validate=False)
+    others = nncf.Scope([x for x in names if not x.startswith(learned)], validate=False)
     data = nncf.Dataset(images, _floats)
     with contextlib.redirect_stdout(sys.stderr):
         quantized = nncf.quantize(network, data, subset_size=len(images), ignored_scope=others)
