@@ -14,7 +14,7 @@ from tests.helpers import ROOT, scene
 
 ABSENT = (
     "av faster_coco_eval huggingface_hub matplotlib msgspec nncf onnxruntime openvino pillow_heif "
-    "polygraphy pycocotools ray safetensors tensorrt tensorrt_rtx tifffile triton xdist"
+    "polygraphy pycocotools ray safetensors tensorrt tensorrt_rtx tifffile triton xdist yaml"
 ).split()
 
 

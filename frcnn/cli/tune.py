@@ -60,7 +60,7 @@ def command(
     reading = options.reading_from(source_options)
     data = load_dataset(dataset, split, reading)
     slim_on = gather_images(slim_images) if slim or slim_images else None
-    if slim_on == [] and dataset.is_dir() and "train" in split_names(dataset):
+    if slim_on == [] and "train" in split_names(dataset):
         slim_on = [sample.path for sample in load_dataset(dataset, "train", reading).samples]
     read: list[StrPath] = [*options.files_of(source, source_options), *data.files()]
     check_outputs([onnx_output(output, force), figure], read)

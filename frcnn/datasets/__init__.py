@@ -1,4 +1,4 @@
-"""Labelled images, from Pascal VOC folders and COCO files."""
+"""Labelled images, from Pascal VOC, COCO and YOLO."""
 
 from frcnn.datasets.dataset import Dataset, Sample
 from frcnn.datasets.labels import Reading

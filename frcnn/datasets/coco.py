@@ -15,6 +15,15 @@ from frcnn.datasets.labels import Entry, Labelled, Reading, assemble, number
 from frcnn.datasets.paths import PathIndex, parts_of
 from frcnn.media.origins import Origin
 
+_OTHER_JSON = {
+    "shapes": "a LabelMe file",
+    "bbox": "a list of COCO results",
+    "data": "Label Studio's own export",
+    "image": "a Create ML file",
+    "_via_img_metadata": "a VGG Image Annotator project",
+    "detections": "a result of frcnn predict",
+}
+"""Other tools' files, by a key that gives them away."""
 Table = dict[Any, dict[str, Any]]
 
 
@@ -102,6 +111,10 @@ def _parse(path: Path) -> tuple[Table, dict[Any, str], list[dict[str, Any]]]:
         content = json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise FrcnnError(f"{path} is not valid JSON: {first_line(error)}.") from error
+    first = content[0] if isinstance(content, list) and content else content
+    for key, kind in _OTHER_JSON.items():
+        if isinstance(first, dict) and key in first and "images" not in first:
+            raise FrcnnError(f"{path} is {kind}, and not a dataset in COCO, YOLO or VOC.")
     parts = {"annotations": [], **content} if isinstance(content, dict) else {}
     for name in ("images", "categories", "annotations"):
         items = parts.get(name)

@@ -49,6 +49,8 @@ class Entry(NamedTuple):
     origin: str
     stated_size: tuple[Any, Any]
     objects: list[Labelled]
+    frame: LabelFrame | None = None
+    """Where the format itself says how photos are turned."""
 
 
 class _Photo(NamedTuple):
@@ -116,7 +118,7 @@ def _frames_of(photos: Sequence[_Photo], reading: Reading) -> list[LabelFrame]:
     if reading.labels_are:
         return [reading.labels_are] * len(photos)
     own = list(map(_evident_frame, photos))
-    shown_by_set = set(filter(None, own))
+    shown_by_set = {x for x, photo in zip(own, photos, strict=True) if x and not photo.entry.frame}
     unknown = [
         photo.entry.origin
         for photo, frame in zip(photos, own, strict=True)
@@ -133,8 +135,8 @@ def _frames_of(photos: Sequence[_Photo], reading: Reading) -> list[LabelFrame]:
 
 def _evident_frame(photo: _Photo) -> LabelFrame | None:
     """Boxes that fit only one way say the most: a tool may copy the size from the header."""
-    if photo.size_in("stored") == photo.size:
-        return None
+    if photo.entry.frame or photo.size_in("stored") == photo.size:
+        return photo.entry.frame
     frames: tuple[LabelFrame, ...] = ("upright", "stored")
     stated = photo.stated_size
     if stated in (None, photo.size, photo.size[::-1]):

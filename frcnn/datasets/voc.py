@@ -16,6 +16,7 @@ from frcnn.media.inputs import IMAGE_SUFFIXES, walk
 log = logging.getLogger(__name__)
 
 
+UPRIGHT_MARK = "Model-labelled by frcnn, on the upright image"
 _GENERIC_FOLDERS = frozenset(
     "ann annotations data images img imgs jpegimages labels xml xmls".split()
 )
@@ -106,8 +107,11 @@ def _entry(file: Path, images: "_Images") -> Entry:
         rotation = item.findtext("attributes/attribute[name='rotation']/value")  # CVAT's.
         objects.append(Labelled(name, corners, difficult, rotation=rotation))
     stated = root.findtext("size/height"), root.findtext("size/width")
+    is_ours = root.findtext("source/annotation") == UPRIGHT_MARK
     named = (root.findtext("filename") or "").strip()
-    return Entry(images.find(file, named), str(file), stated, objects)
+    return Entry(
+        images.find(file, named), str(file), stated, objects, "upright" if is_ours else None
+    )
 
 
 class _Images:

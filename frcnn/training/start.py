@@ -31,7 +31,7 @@ def choose_splits(
 ) -> tuple[Dataset, Dataset | None]:
     """`validation` is a split or another dataset. By default it is a split that shares no image
     with the training one, or else a tenth of the images, held out."""
-    known = split_names(path) if path.is_dir() else []
+    known = split_names(path)
     split = split or next((name for name in ("train", "trainval") if name in known), None)
     training = load_dataset(path, split, reading)
     if validation_images:
