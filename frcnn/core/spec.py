@@ -137,6 +137,8 @@ class ModelSpec:
     precision: Precision = "fp32"
     target: Target = "gpu"
     image_size: Size | None = None
+    trained_on: Size | None = None
+    """The usual size of the images that it was trained or slimmed on, if frcnn did that."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.level_top_n <= MAX_TOP_K:

@@ -43,6 +43,7 @@ def build_model(layers: Layers, design: Design) -> FasterRCNN:
     spec = ModelSpec(
         transform=transform,
         class_names=_class_names(design.class_names, classes),
+        trained_on=design.trained_on,
         levels=len(maps),
         level_top_n=settings.level_proposals,
         proposals=Selection(

@@ -41,6 +41,7 @@ class Design:
     """The names of the backbone's maps that RoIAlign may read."""
     pooled_size: Size = (7, 7)
     canonical_level: int = 4
+    trained_on: Size | None = None
     original_shapes: dict[str, tuple[int, ...]] | None = None
     """For a slimmed model, those of every tensor that it had. They say what kind its layers are."""
 

@@ -1,14 +1,16 @@
 """The whole network, from padded images to detections."""
 
 import copy
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from frcnn.core.contract import INVALID, Status
-from frcnn.core.spec import ModelSpec
+from frcnn.core.spec import ModelSpec, Size
 from frcnn.models.anchors import measure
 from frcnn.models.design import Design, Layers
 from frcnn.models.roi_heads import RoIHeads
@@ -68,6 +70,12 @@ class FasterRCNN(nn.Module):
     def copy_sharing_layers(self) -> "FasterRCNN":
         """A copy in which all between the learned layers may be changed."""
         return copy.deepcopy(self, {id(layer): layer for layer in self.layers})
+
+    def note_training_sizes(self, sizes: Iterable[Size]) -> None:
+        """Records the one in the middle, by area, so that a far larger picture can be noticed."""
+        ordered = sorted(sizes, key=math.prod)
+        self.design = replace(self.design, trained_on=ordered[len(ordered) // 2])
+        self.spec = replace(self.spec, trained_on=self.design.trained_on)
 
     def features(self, images: Tensor) -> list[Tensor]:
         half = self.spec.precision == "fp16"

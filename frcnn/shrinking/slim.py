@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from frcnn.core.errors import FrcnnError
 from frcnn.core.records import dump_record
+from frcnn.media.images import read_header
 from frcnn.media.inputs import spread
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.shrinking.distilling import Views, distil, make_optimizer
@@ -75,6 +76,7 @@ def slim(
             torch.manual_seed(plan.seed)
             budget = total_work(teacher).multiply_adds / plan.factor
             student = make_student(teacher, seen, budget, keep_proposals=plan.keep_proposals)
+    student.note_training_sizes(read_header(image)[0] for image in spread(seen, 100))
     optimizer = make_optimizer(student)
     state = RunState(files, student, optimizer)
     if resumed:

@@ -15,6 +15,7 @@ from frcnn.core.files import StrPath, read_bytes
 from frcnn.core.outputs import Kind, Output
 from frcnn.core.records import dump_record, load_record
 from frcnn.core.settings import Overrides, Settings
+from frcnn.core.spec import Size
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.sources.unpickle import load_inert
 
@@ -36,10 +37,14 @@ class Configuration:
     settings: Settings
     class_names: tuple[str, ...]
     original_shapes: dict[str, tuple[int, ...]] | None = None
+    trained_on: Size | None = None
 
     @classmethod
     def of(cls, model: FasterRCNN) -> "Configuration":
-        return cls(model.design.settings, model.spec.class_names, model.design.original_shapes)
+        design = model.design
+        return cls(
+            design.settings, model.spec.class_names, design.original_shapes, design.trained_on
+        )
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class Checkpoint:
     settings: Overrides
     hint: Overrides = field(default_factory=dict)
     is_ours: bool = False
+    trained_on: Size | None = None
     original_shapes: dict[str, tuple[int, ...]] | None = None
     norms_were_frozen: bool = True
     """False if they are PyTorch's own batch norms, which count their batches."""
@@ -119,7 +125,14 @@ def read_checkpoint(path: Path, key: str | None = None) -> Checkpoint:
 
 def own_checkpoint(weights: Weights, own: Configuration) -> Checkpoint:
     settings, shapes = dataclasses.asdict(own.settings), own.original_shapes
-    return Checkpoint(weights, own.class_names, settings, is_ours=True, original_shapes=shapes)
+    return Checkpoint(
+        weights,
+        own.class_names,
+        settings,
+        is_ours=True,
+        trained_on=own.trained_on,
+        original_shapes=shapes,
+    )
 
 
 def _dicts(value: Any, place: str, seen: set[int]) -> Iterator[tuple[str, dict[Any, Any]]]:

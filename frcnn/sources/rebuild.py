@@ -69,6 +69,7 @@ def rebuild(path: Path, checkpoint: Checkpoint, overrides: Overrides) -> FasterR
         settings=settings,
         class_names=checkpoint.class_names,
         pooled_size=(side, side),
+        trained_on=checkpoint.trained_on,
         original_shapes=checkpoint.original_shapes,
     )
     try:

@@ -54,6 +54,7 @@ def train(
             samples = (*dataset.samples, *(validation.samples if validation else ()))
             refuse_broken_images(sample.path for sample in samples)
         _make_trainable(model, where)
+        model.note_training_sizes(sample.size for sample in dataset.samples)
         batches = Batches(
             dataset,
             model.spec.transform,

@@ -17,6 +17,7 @@ from torchvision.models.resnet import Bottleneck, ResNet
 
 from frcnn import FrcnnError
 from frcnn.datasets.scenes import make_scene
+from frcnn.runtime.model_files import read_model
 from frcnn.shrinking import slim as slimming
 from frcnn.shrinking.distilling import distil, prepared
 from frcnn.shrinking.moments import Moments, measure_moments
@@ -89,6 +90,7 @@ def test_the_checkpoint_needs_no_options(slimmed, belt_voc, unlabelled, tmp_path
         "-o",
         trained := tmp_path / "t.safetensors",
     )
+    assert read_model(exported).spec.trained_on == (240, 320)
     assert (
         total_work(load_source(str(trained)).model).multiply_adds
         == report["multiply_adds"]["slimmed"]

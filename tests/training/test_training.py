@@ -103,6 +103,7 @@ def test_it_learns_and_its_checkpoint_exports_with_no_options(trained, belt_voc,
     ap50 = json.loads(run("eval", path, belt_voc, "--json").stdout)["AP50"]
     assert ap50 > 80
     assert f"AP50 {ap50:.1f}" in log
+    assert Detector(path, "cpu").spec.trained_on == (240, 320)
     assert_matches(load_source(str(checkpoint)).reference, Detector(path, "cpu"), [scene(99)])
 
 
