@@ -88,7 +88,10 @@ def command(
         click.echo(line)
     if draw:
         for image, comparison in agreement.worst:
-            save_picture(draw_comparison(image, comparison), pictures[image])
+            save_picture(
+                draw_comparison(image, comparison, [Path(x).name for x in (source, model)]),
+                pictures[image],
+            )
         click.echo(f"The pictures are in {draw}.", err=True)
     if has_answers and agreement.share is not None and not agreement.holds:
         answers = {file: reference.predict(file) for file in files}

@@ -1,6 +1,6 @@
 """Whether two detectors find the same things."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,7 +10,7 @@ from PIL import Image
 from frcnn.core.boxes import box_iou
 from frcnn.core.detections import Detections
 from frcnn.core.spec import Precision
-from frcnn.media.drawing import draw, side_by_side
+from frcnn.media.drawing import CONFIDENT, captioned, draw, mark, side_by_side
 from frcnn.media.images import ImageLike, load_frame
 
 
@@ -143,17 +143,21 @@ class Agreement:
                     yield f"{image}: {len(alone)} {verdict}, the strongest being {best}"
 
 
-def draw_comparison(image: ImageLike, comparison: Comparison) -> Image.Image:
-    """What was expected on the left, and what was found on the right.
+def draw_comparison(image: ImageLike, comparison: Comparison, names: Sequence[str]) -> Image.Image:
+    """What was expected on the left, and what was found on the right, under their `names`.
 
-    Where detections have no partner, only those are labelled.
+    Detections with no partner are ringed in red, and then only those are labelled.
     """
-    frame = load_frame(image)
+    frame, pictures = load_frame(image), []
     sides = ((comparison.expected, comparison.missing), (comparison.found, comparison.extra))
-    if comparison.pairs == comparison.counted:
-        return side_by_side(*(draw(frame, found) for found, _ in sides))
-    faint = [(draw(frame, found, label_from=2), alone) for found, alone in sides]
-    return side_by_side(*(draw(picture, alone, label_from=0) for picture, alone in faint))
+    for name, (found, alone) in zip(names, sides, strict=True):
+        picture = draw(
+            frame, found, label_from=CONFIDENT if comparison.pairs == comparison.counted else 2
+        )
+        mark(picture, alone.boxes)
+        caption = f"{name}: {len(alone)} only here, in red" if len(alone) else name
+        pictures.append(captioned(draw(picture, alone, label_from=0), caption))
+    return side_by_side(*pictures)
 
 
 def measure_agreement(
