@@ -8,10 +8,17 @@ from frcnn.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from frcnn.core.detections import Detections
+    from frcnn.media.drawing import draw
+    from frcnn.media.live import read_video
     from frcnn.runtime.detector import Detector
 
-__all__ = ["Detections", "Detector", "FrcnnError"]
-_HOMES = {"Detections": "frcnn.core.detections", "Detector": "frcnn.runtime.detector"}
+__all__ = ["Detections", "Detector", "FrcnnError", "draw", "read_video"]
+_HOMES = {
+    "Detections": "frcnn.core.detections",
+    "Detector": "frcnn.runtime.detector",
+    "draw": "frcnn.media.drawing",
+    "read_video": "frcnn.media.live",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -29,6 +29,19 @@ def scene(seed=0, size=(480, 640)):
     return np.array(drawn.resize(size[::-1]))
 
 
+def write_clip(path, frames):
+    """A belt that moves to the right, 12 pixels a frame."""
+    import av
+
+    pixels = scene()
+    with av.open(path, "w") as file:
+        stream = file.add_stream("libx264", 10, width=640, height=480)
+        for i in range(frames):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(pixels, 12 * i, 1))))
+        file.mux(stream.encode())
+    return path
+
+
 def run(*words, code=0):
     """Run a command in this process. Whatever the outcome, it must not be a traceback."""
     result = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)

@@ -1,13 +1,16 @@
 """What a detector found in one image."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core.errors import FrcnnError
+from frcnn.core.errors import FrcnnError, require
 from frcnn.core.spec import Size
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 
 class Names(list[str]):
@@ -39,6 +42,21 @@ class Detections:
     @property
     def names(self) -> Names:
         return Names(self.class_names[label - 1] for label in self.labels.tolist())
+
+    def draw(self, image: Any, **options: Any) -> "Image.Image":
+        """`frcnn.draw(image, self)`: an upright RGB copy of the image, with these boxes on it."""
+        import frcnn  # Drawing builds on this package, so it is reached by its public name.
+
+        return frcnn.draw(image, self, **options)
+
+    def to_supervision(self) -> Any:
+        """As `supervision.Detections`. `class_id` counts from 0, as its datasets' classes do."""
+        return require("supervision", "supervision").Detections(
+            xyxy=self.boxes.copy(),
+            confidence=self.scores.copy(),
+            class_id=self.labels - 1,
+            data={"class_name": np.array(self.names, str)},
+        )
 
     def __len__(self) -> int:
         return len(self.scores)

@@ -5,7 +5,7 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,12 @@ class DeviceArray:
     dtype: str
     stream: int
     owner: object
+
+    def __getitem__(self, window: tuple[slice, slice]) -> "DeviceArray":
+        """Some rows and columns, which must lie inside it, with no copy."""
+        offset = sum(part.start * step for part, step in zip(window, self.strides, strict=False))
+        shape = (*(part.stop - part.start for part in window), *self.shape[2:])
+        return replace(self, address=self.address + offset, shape=shape)
 
 
 class _DLTensor(ctypes.Structure):

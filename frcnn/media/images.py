@@ -4,8 +4,9 @@ import contextlib
 import functools
 import io
 import os
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +18,7 @@ from frcnn.core.errors import FrcnnError, first_line, install_hint
 from frcnn.core.files import StrPath, read_bytes, refuse_special_file
 from frcnn.core.spec import Size
 from frcnn.media.device_arrays import DeviceArray
+from frcnn.media.origins import VIDEO_SUFFIXES
 from frcnn.media.tiffs import is_tiff, opened_tiff, pillow_misreads, read_bands
 
 ImageLike = Any
@@ -84,10 +86,65 @@ def load_frame(image: ImageLike, channels: int = 3, *, bgr: bool = False) -> Fra
         return _from_array(_decode(image, channels), channels, bgr=False)
     if isinstance(image, np.ndarray | DeviceArray):
         return _from_array(image, channels, bgr=bgr)
+    if is_tensor(image) and image.device.type == "cpu":
+        return _from_array(_from_tensor(image), channels, bgr=bgr)
+    cure = " For several images, use predict_batch()." * isinstance(image, list | tuple)
     raise FrcnnError(
         f"Expected a path, encoded bytes, a PIL image or a uint8 array of shape "
-        f"(height, width, {channels}), got {type(image).__name__}."
+        f"(height, width, {channels}), got {type(image).__name__}.{cure}"
     )
+
+
+class Croppable:
+    """An image to cut tiles from. A file stays as Pillow decoded it: a copy would double that."""
+
+    def __init__(self, image: ImageLike, channels: int, *, bgr: bool = False) -> None:
+        self._channels, self._orientation = channels, 1
+        self._whole: Image.Image | Frame | None = None
+        if isinstance(image, (*ENCODED, Image.Image, Page)):
+            with _opened(image) as opened:
+                if isinstance(opened, Image.Image):
+                    opened.load()
+                    self._whole, self._orientation = opened, _orientation(opened)
+        self._whole = self._whole or load_frame(image, channels, bgr=bgr)
+        is_stored_wide = isinstance(self._whole, Image.Image) and self._orientation < 5
+        self.size: Size = self._whole.size[::-1] if is_stored_wide else self._whole.size
+
+    def crop(self, x1: int, y1: int, x2: int, y2: int) -> Frame:
+        """The box is in the upright image's pixels."""
+        whole, (height, width) = self._whole, self.size
+        if isinstance(whole, Frame):
+            return replace(whole, pixels=whole.pixels[y1:y2, x1:x2])
+        assert whole
+        swap, flip_x, flip_y = orientation_steps(self._orientation)
+        x1, x2 = (width - x2, width - x1) if flip_x else (x1, x2)
+        y1, y2 = (height - y2, height - y1) if flip_y else (y1, y2)
+        part = whole.crop((y1, x1, y2, x2) if swap else (x1, y1, x2, y2))
+        part.info = {key: value for key, value in part.info.items() if key == "transparency"}
+        stored = load_frame(part, self._channels)
+        return replace(stored, pixels=_upright(stored.host_pixels(), self._orientation))
+
+
+def _from_tensor(tensor: Any) -> NDArray[Any]:
+    """A PyTorch tensor on the CPU: uint8 in either layout, or floats as torchvision has them."""
+    values: NDArray[Any] = (
+        (tensor.float() if tensor.is_floating_point() else tensor).detach().numpy()
+    )
+    if values.ndim == 3 and values.shape[0] <= 4 < values.shape[2]:
+        values = values.transpose(1, 2, 0)
+    if values.dtype != np.float32 or not values.size:
+        return values
+    if not 0 <= values.min() <= values.max() <= 1.001:
+        raise FrcnnError(
+            f"Expected a float tensor with values from 0 to 1, got {values.min():.3g} to "
+            f"{values.max():.3g}: leave it unnormalised, since the detector does that."
+        )
+    return np.asarray((values.clip(max=1) * 65535).round(), np.uint16)
+
+
+def is_tensor(image: ImageLike) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and torch.is_tensor(image))
 
 
 def read_header(path: Path | Page) -> tuple[Size, int]:
@@ -195,6 +252,8 @@ def _opened(source: ImageLike) -> Iterator[Any]:
     except UnidentifiedImageError as error:
         if is_path:
             read_bytes(source, 1)
+        if is_path and Path(source).suffix.lower() in VIDEO_SUFFIXES:
+            raise FrcnnError(f"{name} is a video: use stream(frcnn.read_video(...)).") from error
         heic = "" if _register_heif() else f" For HEIC, {install_hint('heic')}."
         raise FrcnnError(f"Cannot read {name}: it is not in a known image format.{heic}") from error
     except Exception as error:  # Pillow's decoders raise many kinds.

@@ -3,17 +3,64 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
 
+import numpy as np
+from numpy.typing import NDArray
+
 from frcnn.core.errors import FrcnnError
+from frcnn.core.files import StrPath
+from frcnn.media.origins import Origin
 from frcnn.media.video import Damage, Video, VideoFrame
 
+RECONNECT_S = 60
 _RETRY_S = 1
 log = logging.getLogger(__name__)
 News = tuple[Video, VideoFrame | FrcnnError]
 """The video that was added, with its newest frame or with the reason why it has ended."""
+
+
+def read_video(
+    source: StrPath | int, *, every: int = 1, reconnect: float = RECONNECT_S
+) -> Generator[NDArray[np.uint8], None, None]:
+    """The upright RGB frames of a file, a camera's number or a URL, for `Detector.stream`.
+
+    It gives every `every`th frame. A live source gives its newest each time, and is tried again
+    for `reconnect` seconds if it drops. Damage is logged, and the frames after it follow.
+    """
+    if not (isinstance(every, int) and every >= 1):
+        raise FrcnnError(f"every must be a whole number from 1 up, got {every!r:.40}.")
+    return _pixels_of(Video(Origin.parse(str(source))), Every(every), reconnect)
+
+
+def _pixels_of(
+    video: Video, is_due: "Every", reconnect: float
+) -> Generator[NDArray[np.uint8], None, None]:
+    with closing(LiveFeeds(reconnect)) as feeds:
+        if video.live:
+            feeds.add(video)
+        for item in (item for news in feeds for _, item in news) if video.live else video:
+            if isinstance(item, FrcnnError):
+                raise item
+            if isinstance(item, Damage):
+                log.warning("%s", item.describe(video.origin))
+            elif is_due(item):
+                yield item.pixels
+
+
+class Every:
+    """Passes frames 0, n, 2n and so on. Where one of those was dropped, it passes the next."""
+
+    def __init__(self, step: int) -> None:
+        self._step, self._next = step, 0
+
+    def __call__(self, frame: VideoFrame) -> bool:
+        if is_due := frame.index >= self._next:
+            self._next = (frame.index // self._step + 1) * self._step
+        return is_due
 
 
 class LiveFeeds:
