@@ -56,6 +56,17 @@ def _fraction(text: str) -> float:
     return float(text)
 
 
+def _thresholds(text: str) -> float | dict[str, float]:
+    """A name may hold commas, since each one ends at its number."""
+    if "=" not in text:
+        return _fraction(text)
+    others, named = re.fullmatch(r"(?s)(?:([\d.]+),)?(.*?)", text).groups()  # type: ignore[union-attr]
+    *pairs, rest = re.split(r"=\s*([\d.]+)\s*(?:,|$)", named)
+    by_name = {name.strip(): _fraction(x) for name, x in zip(pairs[::2], pairs[1::2], strict=True)}
+    return by_name | {"*": _fraction(others or rest)} if others or rest else by_name
+
+
+THRESHOLDS = Parsed("0..1,NAME=0..1", "a number from 0 to 1, or such as 0.5,nut=0.8", _thresholds)
 SIZE = Parsed("HxW", "HEIGHTxWIDTH, such as 1080x1920", _size)
 FRACTION = Parsed("0..1", "a number from 0 to 1", _fraction)
 POSITIVE = Parsed("NUMBER", "a positive number", lambda text: _numbers(str(float(text)))[0])
@@ -104,6 +115,10 @@ def stack(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
+tiles = stack(
+    click.option("--tile", type=SIZE, help="Run large images as tiles of this size, height first."),
+    click.option("--overlap", type=COUNT, help="Pixels that tiles share.  [default: a fifth]"),
+)
 dataset_options = stack(
     click.option("--split", metavar="NAME", help="A list in ImageSets/Main, or a subfolder."),
     click.option("--images", type=PATH, help="Where the images are, if not beside the labels."),

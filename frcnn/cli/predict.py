@@ -20,20 +20,34 @@ if TYPE_CHECKING:
     from frcnn.jobs.results_file import ResultsFile
     from frcnn.jobs.tasks import Task
 
+_LABEL_FORMATS = ("yolo", "voc")
+
 
 @click.command("predict")
 @click.argument("model", type=options.PATH)
 @click.argument("inputs", nargs=-1, required=True)
-@options.conf
+@click.option(
+    "--conf",
+    type=options.THRESHOLDS,
+    help="Lowest score to report, for all or by class.  [default: the model's; 0.5 for labels]",
+)
+@click.option("--only", metavar="A,B,C|FILE", help="Report only these classes.")
+@click.option("--every", type=options.COUNT, default=1, metavar="N", help="Take every Nth frame.")
+@options.tiles
 @options.device
 @click.option(
     "--format",
     "style",
-    type=click.Choice(["jsonl", "coco", "csv"]),
+    type=click.Choice(["jsonl", "coco", "csv", *_LABEL_FORMATS]),
     default="jsonl",
     show_default=True,
 )
-@click.option("-o", "--output", type=options.PATH, help="Write here in place of stdout.")
+@click.option(
+    "-o",
+    "--output",
+    type=options.PATH,
+    help="Write here in place of stdout. A folder, for yolo and voc.",
+)
 @click.option(
     "--dataset", type=options.PATH, help="With --format coco: the COCO file whose ids to use."
 )
@@ -53,7 +67,11 @@ if TYPE_CHECKING:
 def command(
     model: Path,
     inputs: tuple[str, ...],
-    conf: float | None,
+    conf: Any,
+    only: str | None,
+    every: int,
+    tile: tuple[int, int] | None,
+    overlap: int | None,
     device: str,
     style: str,
     output: Path | None,
@@ -69,23 +87,36 @@ def command(
 
     MODEL is an ONNX file or an engine.
     """
+    from frcnn.core.choosing import OTHERS, thresholds_for
     from frcnn.jobs.results_file import ResultsFile
     from frcnn.jobs.run_record import Run
     from frcnn.jobs.running import Options, run_tasks
     from frcnn.jobs.tasks import name_inputs, pictures_to_check, plan_tasks
-    from frcnn.media.drawing import load_font
-    from frcnn.runtime.detector import Detector, check_conf
+    from frcnn.media.drawing import CONFIDENT, load_font
+    from frcnn.runtime.detector import Detector
     from frcnn.runtime.model_files import info_path, read_model
+    from frcnn.runtime.tiles import Tiling
 
     if resume and not output:
         raise click.UsageError("--resume needs -o FILE.")
     if dataset and style != "coco":
         raise click.UsageError("--dataset needs --format coco.")
-    loaded = read_model(model)
-    check_conf(loaded.spec, conf)
+    if overlap and not tile:
+        raise click.UsageError("--overlap needs --tile.")
+    loaded, wanted, folder = read_model(model), options.class_names(only), None
+    if style in _LABEL_FORMATS:
+        if not output or output.is_file():
+            raise click.UsageError(f"--format {style} needs -o DIR, a folder.")
+        folder, output = output, output / ".frcnn-results.jsonl"
+        confident = max(CONFIDENT, loaded.spec.detections.score_threshold)
+        if not isinstance(conf, float):
+            conf = {OTHERS: confident} | (conf or {})
+    thresholds_for(loaded.spec, conf, wanted)
     if font:
         load_font(font, 12)
-    settings = Options(conf=conf, font=font)
+    settings = Options(
+        conf=conf, only=wanted, tiling=tile and Tiling.of(tile, overlap), every=every, font=font
+    )
     settings = settings if reconnect is None else replace(settings, reconnect=reconnect)
     to_file = output and not is_device(output)
     file = ResultsFile(output, resume=resume, force=force) if output and to_file else None
@@ -100,10 +131,19 @@ def command(
         outputs = [*([file.output] if file else []), *pictures_to_check(tasks)]
         check_outputs(outputs, filter(None, read))
         formatter = _formatter(style, loaded.spec.class_names, dataset, tasks)
+        labels = None
+        if folder:
+            from frcnn.jobs.label_folders import LabelFolder
+
+            root = Path(inputs[0]) if len(inputs) == 1 and os.path.isdir(inputs[0]) else None
+            labels = LabelFolder(folder, style, loaded.spec.class_names, tasks, root, force)
         if file:
             facts = {
                 "model": loaded.sha256,
                 "--conf": conf,
+                "--only": wanted,
+                "--every": every if every > 1 else None,
+                "--tile": settings.tiling,
                 "--format": style,
                 "--dataset": dataset and sha256_of(dataset),
                 "--draw": draw and os.path.realpath(draw),
@@ -111,6 +151,8 @@ def command(
             given = {name: str(value) for name, value in facts.items() if value is not None}
             run = Run(options=given, inputs={key: x.name for key, x in origins.items()})
             tasks = file.begin(run, formatter, tasks)
+        if labels:  # Those that are finished may have been corrected since.
+            check_outputs(labels.outputs(tasks), filter(None, read))
 
         stdout = sys.stdout.buffer
         if ray:
@@ -128,7 +170,9 @@ def command(
         write = stack.enter_context(_to_file(file) if file else _to_stream(stdout, formatter))
         stack.enter_context(closing(results))
         total = None if any(task.source.is_video for task in tasks) else len(tasks)
-        failed = _write_all(options.progress(results, total), write)
+        failed = _write_all(
+            options.progress(map(labels.add, results) if labels else results, total), write
+        )
     if draw:
         click.echo(f"The pictures are in {draw}.", err=True)
     if failed:

@@ -21,10 +21,14 @@ _HEAD, _TAIL = 4096, 1 << 18
 
 @dataclass(frozen=True)
 class Kind:
-    """`recognises` says whether an existing file is a finished output of this kind."""
+    """`recognises` says whether an existing file is a finished output of this kind.
+
+    An empty file holds nothing to lose, unless being empty says something, as a label file does.
+    """
 
     description: str
     recognises: Callable[[Path], bool]
+    empty_means_something: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,8 @@ class Output:
                 raise FrcnnError(
                     f"Cannot write {path}: {folder} is no folder that you can write to."
                 )
-            if path.stat().st_size and not (self.force or self.kind.recognises(path)):
+            holds_something = path.stat().st_size or self.kind.empty_means_something
+            if holds_something and not (self.force or self.kind.recognises(path)):
                 raise FrcnnError(
                     f"{path} exists, and is not {self.kind.description}: choose another name, or "
                     f"add --force to replace it."

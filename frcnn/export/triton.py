@@ -5,11 +5,11 @@ import logging
 import re
 from pathlib import Path
 
+from frcnn.core.choosing import thresholds_for
 from frcnn.core.errors import FrcnnError
 from frcnn.core.files import StrPath, read_bytes, read_text
 from frcnn.core.outputs import Kind, Output, claim
 from frcnn.runtime.backends.choose import parse_device
-from frcnn.runtime.detector import check_conf
 from frcnn.runtime.model_files import (
     ENGINE,
     ENGINE_INFO,
@@ -46,7 +46,7 @@ def write_repository(
     It replaces the files of an earlier `write_repository`, and leaves all others as they are.
     """
     loaded = read_model(model)
-    check_conf(loaded.spec, conf)
+    thresholds_for(loaded.spec, conf)
     check_batch(max_batch)
     # The name is the only text of the user's in config.pbtxt, where it is part of URLs too.
     if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):

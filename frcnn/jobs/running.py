@@ -1,31 +1,37 @@
 """Runs a detector over tasks, and gives a result for each image, page or frame."""
 
+import dataclasses
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
 
+from frcnn.core.choosing import Conf
 from frcnn.core.detections import Detections
 from frcnn.core.errors import FrcnnError
 from frcnn.jobs.formats import Result
 from frcnn.jobs.tasks import Task
 from frcnn.media.drawing import CONFIDENT, draw, save_picture
 from frcnn.media.images import Frame, ImageLike, Page, SeveralPages, load_frame
-from frcnn.media.live import LiveFeeds
+from frcnn.media.live import RECONNECT_S, Every, LiveFeeds
 from frcnn.media.recording import VideoWriter, drawn_video, live_recording
 from frcnn.media.video import Damage, Video, VideoFrame
 from frcnn.runtime.detector import Detector
+from frcnn.runtime.tiles import Tiling
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    conf: float | None = None
+    conf: Conf = None
+    only: Sequence[str] | None = None
+    tiling: Tiling | None = None
+    every: int = 1
     font: str | None = None
-    reconnect: float = 60
+    reconnect: float = RECONNECT_S
     """For how many seconds to try to get a live source back."""
 
 
@@ -55,11 +61,18 @@ def run_tasks(
         yield from _run_live(detector, feeds, live, options)
 
 
+def _stream(
+    detector: Detector, images: Iterable[ImageLike], options: Options
+) -> Iterator[Detections | FrcnnError]:
+    tile, overlap = dataclasses.astuple(options.tiling) if options.tiling else (None, None)
+    return detector.stream(
+        images, options.conf, only=options.only, tile=tile, overlap=overlap, return_errors=True
+    )
+
+
 def _run_images(detector: Detector, tasks: list[Task], options: Options) -> Iterator[Result]:
     files = [task.source.address for task in tasks]
-    for task, found in zip(
-        tasks, detector.stream(files, options.conf, return_errors=True), strict=True
-    ):
+    for task, found in zip(tasks, _stream(detector, files, options), strict=True):
         if isinstance(found, SeveralPages):
             yield from _run_pages(detector, task, found.count, options)
         else:
@@ -68,9 +81,7 @@ def _run_images(detector: Detector, tasks: list[Task], options: Options) -> Iter
 
 def _run_pages(detector: Detector, task: Task, count: int, options: Options) -> Iterator[Result]:
     pages = [Page(task.source.address, i) for i in range(count) if i not in task.pages_done]
-    for page, found in zip(
-        pages, detector.stream(pages, options.conf, return_errors=True), strict=True
-    ):
+    for page, found in zip(pages, _stream(detector, pages, options), strict=True):
         own = task
         if task.picture:
             path = task.picture.path.with_stem(f"{task.picture.path.stem}.page-{page.index}")
@@ -96,7 +107,8 @@ def _run_video(detector: Detector, video: Video, task: Task, options: Options) -
     waiting: deque[VideoFrame | Damage] = deque()
 
     def pixels() -> Iterator[Frame]:
-        for item in video:
+        is_due = Every(options.every)
+        for item in (x for x in video if isinstance(x, Damage) or is_due(x)):
             if task.picture or item.index >= task.frames_done:  # A drawn video needs every frame.
                 waiting.append(item)
                 if isinstance(item, VideoFrame):
@@ -110,8 +122,10 @@ def _run_video(detector: Detector, video: Video, task: Task, options: Options) -
                 yield {"source": task.source.name, "frame": damage.index, "error": message}
 
     with drawn_video(task.picture, video.rate) if task.picture else nullcontext() as writer:
-        for found in detector.stream(pixels(), options.conf):
+        for found in _stream(detector, pixels(), options):
             yield from damage_so_far()
+            if isinstance(found, FrcnnError):
+                raise found
             frame = waiting.popleft()
             assert isinstance(frame, VideoFrame)
             result = _finish_frame(task, frame, found, writer, options)
@@ -130,10 +144,15 @@ def _run_live(
             for video, task in tasks.items()
             if task.picture
         }
+        is_due = {video: Every(options.every) for video in tasks}
         for news in feeds:
-            frames = [(video, item) for video, item in news if isinstance(item, VideoFrame)]
+            frames = [
+                (video, item)
+                for video, item in news
+                if isinstance(item, VideoFrame) and is_due[video](item)
+            ]
             pixels = [frame.pixels for _, frame in frames]
-            results = detector.stream(pixels, options.conf, return_errors=True)
+            results = _stream(detector, pixels, options)
             for (video, frame), found in zip(frames, results, strict=True):
                 task = tasks[video]
                 if isinstance(found, FrcnnError):
@@ -154,7 +173,7 @@ def _finish_frame(
 
 
 def _draw(image: ImageLike, found: Detections, options: Options) -> Image.Image:
-    label_from = CONFIDENT if options.conf is None else options.conf
+    label_from = CONFIDENT if options.conf is None else 0
     return draw(image, found, label_from=label_from, font=options.font)
 
 

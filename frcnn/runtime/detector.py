@@ -1,6 +1,9 @@
 """`Detector`: from an image to boxes in its own pixels, on any backend."""
 
 import ctypes
+import itertools
+import logging
+import math
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,20 +13,24 @@ from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
-from frcnn.core.boxes import rescale
+from frcnn.core.boxes import Floats, rescale
+from frcnn.core.choosing import Conf, thresholds_for
 from frcnn.core.contract import Arrays
 from frcnn.core.detections import Detections
 from frcnn.core.errors import FrcnnError
 from frcnn.core.files import StrPath
-from frcnn.core.spec import ModelSpec, Size
+from frcnn.core.spec import ModelSpec, Size, size_text
 from frcnn.media.device_arrays import is_on_gpu, with_this_threads_stream
-from frcnn.media.images import ENCODED, ImageLike, load_frame
+from frcnn.media.images import ENCODED, Croppable, ImageLike, is_tensor, load_frame
+from frcnn.media.origins import Origin
 from frcnn.runtime.backends.base import Backend, Stages, timed, usable_cores
 from frcnn.runtime.backends.choose import open_backend
 from frcnn.runtime.finish_nms import read_image, run_until_settled
 from frcnn.runtime.model_files import EngineFile, OnnxFile, read_model
 from frcnn.runtime.pipeline import OnConsumersThread, Steps, run_in_order
+from frcnn.runtime.tiles import Tiling, join_tiles
 
+log = logging.getLogger(__name__)
 _BACKENDS: "weakref.WeakSet[Backend]" = weakref.WeakSet()
 
 
@@ -47,6 +54,9 @@ class Detector:
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". `max_batch` bounds the batches of `stream` and
     `predict_batch`, and `threads` the cores that a model on the CPU uses.
+
+    With `tile` (height, width), a larger image is run as tiles of that size, which share at least
+    `overlap` pixels. Each call can also be given its own.
     """
 
     def __init__(
@@ -56,9 +66,12 @@ class Detector:
         *,
         max_batch: int | None = None,
         threads: int | None = None,
+        tile: Size | None = None,
+        overlap: int | None = None,
     ) -> None:
+        tiling = _tiling(tile, overlap)
         loaded = model if isinstance(model, OnnxFile | EngineFile) else read_model(model)
-        self._adopt(open_backend(loaded, device, max_batch, threads))
+        self._adopt(open_backend(loaded, device, max_batch, threads), tiling)
 
     @classmethod
     def from_backend(cls, backend: Backend) -> "Detector":
@@ -66,8 +79,9 @@ class Detector:
         detector._adopt(backend)
         return detector
 
-    def _adopt(self, backend: Backend) -> None:
-        self.backend, self._process = backend, os.getpid()
+    def _adopt(self, backend: Backend, tiling: Tiling | None = None) -> None:
+        self.backend, self.tiling, self._process = backend, tiling, os.getpid()
+        self._has_suggested_tiles = False
         _BACKENDS.add(backend)
 
     @property
@@ -77,50 +91,87 @@ class Detector:
     def predict(
         self,
         image: ImageLike,
-        conf: float | None = None,
+        conf: Conf = None,
         *,
         bgr: bool = False,
+        only: Iterable[str] | None = None,
+        tile: Size | None = None,
+        overlap: int | None = None,
         stages: Stages | None = None,
     ) -> Detections:
         """Detect in a path, encoded bytes, a PIL image or a (height, width, 3) uint8 RGB array.
 
         The array may be on the GPU, and with `bgr` it is in OpenCV's order. `conf` keeps scores
-        of at least that much. A dict passed as `stages` receives each stage's milliseconds.
+        of at least that much, and may be a dict by class name. `only` keeps those classes. A dict
+        passed as `stages` receives each stage's milliseconds.
         """
-        check_conf(self.spec, conf)
+        thresholds = thresholds_for(self.spec, conf, only)
         image = self.backend.borrow(image) if is_on_gpu(image) else image
+        if tiling := _tiling(tile, overlap) or self.tiling:
+            return _above(self._predict_tiled(image, tiling, bgr), thresholds)
+        return _above(self._predict_whole(image, bgr, stages), thresholds)
+
+    def _predict_tiled(self, image: ImageLike, tiling: Tiling, bgr: bool) -> Detections:
+        whole = Croppable(image, self.spec.transform.channels, bgr=bgr)
+        windows = tiling.windows(whole.size)
+        tiles = itertools.starmap(whole.crop, windows.reshape(-1, 4).tolist())
+        results = self._stream_whole(tiles, bgr=False, return_errors=False, are_tiles=True)
+        return join_tiles(windows, list(results), whole.size)
+
+    def _predict_whole(self, image: ImageLike, bgr: bool, stages: Stages | None) -> Detections:
         prepared = self._prepare(image, bgr, stages)[1]
+        self._suggest_tiles(prepared.size)
         outputs = self._run([prepared], stages)
         with timed(stages, "postprocess"):
-            return self._detections(outputs, 0, prepared.size, conf)
+            return self._detections(outputs, 0, prepared.size)
 
     def predict_batch(
-        self, images: Iterable[ImageLike], conf: float | None = None, *, bgr: bool = False
+        self,
+        images: Iterable[ImageLike],
+        conf: Conf = None,
+        *,
+        bgr: bool = False,
+        only: Iterable[str] | None = None,
+        tile: Size | None = None,
+        overlap: int | None = None,
     ) -> list[Detections]:
         """One result for each image, in order, each as if the image had been run alone."""
-        return list(self.stream(images, conf, bgr=bgr))
+        return list(self.stream(images, conf, bgr=bgr, only=only, tile=tile, overlap=overlap))
 
     @overload
     def stream(
-        self, frames: Iterable[ImageLike], conf: float | None = ..., *, bgr: bool = ...
+        self,
+        frames: Iterable[ImageLike],
+        conf: Conf = ...,
+        *,
+        bgr: bool = ...,
+        only: Iterable[str] | None = ...,
+        tile: Size | None = ...,
+        overlap: int | None = ...,
     ) -> Iterator[Detections]: ...
 
     @overload
     def stream(
         self,
         frames: Iterable[ImageLike],
-        conf: float | None = ...,
+        conf: Conf = ...,
         *,
         bgr: bool = ...,
+        only: Iterable[str] | None = ...,
+        tile: Size | None = ...,
+        overlap: int | None = ...,
         return_errors: Literal[True],
     ) -> Iterator[Detections | FrcnnError]: ...
 
     def stream(
         self,
         frames: Iterable[ImageLike],
-        conf: float | None = None,
+        conf: Conf = None,
         *,
         bgr: bool = False,
+        only: Iterable[str] | None = None,
+        tile: Size | None = None,
+        overlap: int | None = None,
         return_errors: bool = False,
     ) -> Iterator[Detections | FrcnnError]:
         """Results in order, while later frames are decoded and copied.
@@ -129,9 +180,29 @@ class Detector:
         `return_errors`, a bad frame yields its `FrcnnError` and the stream goes on. Frames on the
         GPU are batched if they come as a list or as one array, and otherwise run one at a time.
         """
-        check_conf(self.spec, conf)
-        if isinstance(frames, ENCODED) or not isinstance(frames, Iterable) or _is_image(frames):
-            raise FrcnnError("Expected a list or an iterator of images: for one, use predict().")
+        thresholds = thresholds_for(self.spec, conf, only)
+        _refuse_single(frames)
+        if tiling := _tiling(tile, overlap) or self.tiling:
+            results = self._stream_tiled(frames, tiling, bgr, return_errors)
+        else:
+            results = self._stream_whole(frames, bgr, return_errors)
+        return (x if isinstance(x, FrcnnError) else _above(x, thresholds) for x in results)
+
+    def _stream_tiled(
+        self, frames: Iterable[ImageLike], tiling: Tiling, bgr: bool, return_errors: bool
+    ) -> Iterator[Any]:
+        """One image at a time, since its tiles already keep the network busy."""
+        for image in frames:
+            try:
+                yield self.predict(image, bgr=bgr, tile=tiling.size, overlap=tiling.overlap)
+            except FrcnnError as error:
+                if not return_errors:
+                    raise
+                yield error
+
+    def _stream_whole(
+        self, frames: Iterable[ImageLike], bgr: bool, return_errors: bool, are_tiles: bool = False
+    ) -> Iterator[Any]:
         all_at_hand = isinstance(frames, list | tuple | np.ndarray) or is_on_gpu(frames)
         if all_at_hand:
             frames = [self._borrow_now(image) for image in frames]
@@ -147,9 +218,11 @@ class Detector:
                 # The iterator may have written it on a stream of this thread, or the consumer on
                 # one of its own. Borrowing it on both threads waits for both.
                 self.backend.borrow(image)
-                return OnConsumersThread(lambda: self.predict(image, conf, bgr=bgr))
+                return OnConsumersThread(
+                    lambda: self._predict_whole(self.backend.borrow(image), bgr, None)
+                )
             frame = load_frame(image, self.spec.transform.channels, bgr=bgr)
-            if isinstance(image, np.ndarray) and not all_at_hand:
+            if (isinstance(image, np.ndarray) or is_tensor(image)) and not all_at_hand:
                 return replace(frame, pixels=frame.host_pixels().copy())
             return frame
 
@@ -157,8 +230,10 @@ class Detector:
             outputs = self._run(batch, None)
             results: list[Detections | FrcnnError] = []
             for i, prepared in enumerate(batch):
+                if not are_tiles:
+                    self._suggest_tiles(prepared.size)
                 try:
-                    results.append(self._detections(outputs, i, prepared.size, conf))
+                    results.append(self._detections(outputs, i, prepared.size))
                 except FrcnnError as error:
                     results.append(error)
             return results
@@ -217,25 +292,49 @@ class Detector:
             lambda suppressed: self.backend.run(data, suppressed, stages), self.spec
         )
 
-    def _detections(self, outputs: Arrays, i: int, size: Size, conf: float | None) -> Detections:
+    def _detections(self, outputs: Arrays, i: int, size: Size) -> Detections:
         boxes, scores, labels = read_image(outputs, i, self.spec)
         boxes = rescale(boxes, self.spec.transform.resized(size), size)
-        found = Detections(boxes, scores, labels, size, self.spec.class_names)
-        return found if conf is None else found[scores >= conf]
+        return Detections(boxes, scores, labels, size, self.spec.class_names)
+
+    def _suggest_tiles(self, size: Size) -> None:
+        """Once, where an image is shrunk so far that its objects may vanish."""
+        usual, shrunk = self.spec.trained_on, size[0] / self.spec.transform.resized(size)[0]
+        is_huge = math.prod(size) > 6 * math.prod(usual) if usual else shrunk >= 8
+        if is_huge and shrunk > 2 and not self._has_suggested_tiles:
+            self._has_suggested_tiles = True
+            log.warning(
+                "A %s image is shrunk %.0f times%s. If its objects are small, add --tile %s, or "
+                "tile=(height, width) in Python.",
+                size_text(size),
+                shrunk,
+                f", and the model was made from images of about {size_text(usual)}"
+                if usual
+                else "",
+                size_text(usual) if usual else "HEIGHTxWIDTH, the size of the training images",
+            )
 
 
-def check_conf(spec: ModelSpec, conf: float | None) -> None:
-    kept = spec.detections.score_threshold
-    if not (conf is None or isinstance(conf, int | float | np.number)):
-        raise FrcnnError(f"conf must be a number from {kept:g} to 1, got {type(conf).__name__}.")
-    if conf is not None and not kept <= conf <= 1:
-        raise FrcnnError(
-            f"conf must be from {kept:g} to 1, got {conf!s:.20}: the export kept only scores above "
-            f"{kept:g}. For lower ones, export with a lower --score-threshold."
-        )
+def _tiling(tile: Size | None, overlap: int | None) -> Tiling | None:
+    if tile is None and overlap is not None:
+        raise FrcnnError("overlap is for tiles: give tile too.")
+    return None if tile is None else Tiling.of(tile, overlap)
 
 
-def _is_image(frames: Any) -> bool:
-    """Whether this is one (height, width, bands) array, whose rows would pass for grey images."""
+def _above(found: Detections, thresholds: Floats) -> Detections:
+    return found[found.scores >= thresholds[found.labels]] if thresholds.any() else found
+
+
+def _refuse_single(frames: Any) -> None:
+    """The rows of one image would pass for grey images, and a path's letters for paths."""
     shape: tuple[int, ...] = getattr(frames, "shape", ())
-    return len(shape) == 3 and shape[2] <= 4
+    is_array = len(shape) == 3 and (shape[2] <= 4 or (is_tensor(frames) and shape[0] <= 4))
+    if not (is_array or isinstance(frames, ENCODED) or not isinstance(frames, Iterable)):
+        return
+    cure = "for one, use predict()"
+    if isinstance(frames, str | os.PathLike | int):
+        if os.path.isdir(str(frames)):
+            cure = 'for a folder, use stream(sorted(Path(folder).glob("*.jpg")))'
+        elif Origin.parse(str(frames)).is_video:
+            cure = "for a video, use stream(frcnn.read_video(...))"
+    raise FrcnnError(f"Expected a list or an iterator of images: {cure}.")

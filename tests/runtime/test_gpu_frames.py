@@ -144,3 +144,10 @@ def test_a_frame_on_another_gpu_fails_in_its_turn(engine, gpu, wrap, container):
         first, error, last = opened.stream(frames, return_errors=True)
     assert_same(first, last, 1e-4)
     assert "on cuda:1, and the model on cuda:0" in str(error)
+
+
+def test_tiles_are_cut_from_them_in_place(engine, gpu, detector):
+    pixels = np.vstack([np.hstack([scene(0), scene(1)]), np.hstack([scene(2), scene(3)])])
+    with Detector(engine, tile=(480, 640)) as opened:
+        found = opened.predict(Tensor(pixels, gpu), 0.9)
+    assert_same(found, detector.predict(pixels, 0.9, tile=(480, 640)), 1e-3)
