@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import shlex
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import click
 
 from frcnn.cli import options
-from frcnn.core.outputs import check_outputs
+from frcnn.core.outputs import Output, check_outputs
 
 
 @click.command("eval")
@@ -20,9 +19,11 @@ from frcnn.core.outputs import check_outputs
 @click.option(
     "--max-dets",
     type=options.COUNT,
-    default=100,
-    show_default=True,
-    help="Detections of a class that count in an image.",
+    help="Detections of a class that count in an image.  [default: 100; all with --tile]",
+)
+@options.tiles
+@click.option(
+    "--mistakes", type=options.PATH, metavar="DIR", help="Write a page of its mistakes here."
 )
 @options.as_json
 @options.plot
@@ -33,7 +34,10 @@ def command(
     dataset: Path,
     split: str | None,
     device: str,
-    max_dets: int,
+    max_dets: int | None,
+    tile: tuple[int, int] | None,
+    overlap: int | None,
+    mistakes: Path | None,
     as_json: bool,
     plot: Path | None,
     force: bool,
@@ -41,19 +45,25 @@ def command(
 ) -> None:
     """Measure COCO AP, and find the confidence threshold with the best F1.
 
-    MODEL is an ONNX file, an engine or a SOURCE. DATASET is a VOC folder or a COCO JSON file.
+    MODEL is an ONNX file, an engine or a SOURCE. DATASET is in VOC, COCO or YOLO.
     """
-    from frcnn.evaluation.accuracy import measure_accuracy
+    from frcnn.evaluation.accuracy import COCO_CAP, measure_accuracy
     from frcnn.evaluation.class_order import order_that_fits
+    from frcnn.evaluation.mistakes import find_mistakes
+    from frcnn.evaluation.mistakes_page import MISTAKES_PAGE, mistakes_page
     from frcnn.evaluation.plots import chart_output, plot_precision_recall
 
     figure = chart_output(plot, force) if plot else None
     data = options.open_dataset(dataset, split, source_options)
-    check_outputs([figure] if figure else [], data.files())
+    page = Output(mistakes / "index.html", MISTAKES_PAGE, force) if mistakes else None
+    check_outputs(filter(None, [figure, page]), data.files())
     with options.open_detector(model, device, source_options, round_as_gpu=True) as detector:
         data = data.for_classes(detector.spec.class_names)
-        stream = detector.stream([sample.path for sample in data.samples])
+        stream = detector.stream(
+            [sample.path for sample in data.samples], tile=tile, overlap=overlap
+        )
         results = list(options.progress(stream, len(data)))
+    max_dets = max_dets or max([COCO_CAP, *map(len, results if tile else ())])
     report, order = measure_accuracy(data, results, max_dets), order_that_fits(data, results)
     if order:
         click.echo(
@@ -86,8 +96,13 @@ def command(
         )
         if best:
             click.echo(
-                f"The best F1, {best.f1:.3f}, is at --conf {math.floor(1000 * best.conf) / 1000} "
+                f"The best F1, {best.f1:.3f}, is at --conf {best.conf_to_paste()} "
                 f"(precision {best.precision:.3f}, recall {best.recall:.3f})."
             )
     if figure:
         plot_precision_recall(figure, report.curves)
+    if page:
+        lowest = detector.spec.detections.score_threshold
+        found = find_mistakes(data, results, max(best.conf_to_paste() if best else 0.5, lowest))
+        page.write(mistakes_page(found, Path(model).name))
+        click.echo(f"The mistakes are in {page.path}.", err=True)

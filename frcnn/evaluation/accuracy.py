@@ -1,5 +1,6 @@
 """COCO's average precision, and the confidence threshold with the best F1."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 from numpy.typing import NDArray
 
-from frcnn.core.boxes import Floats, box_iou
+from frcnn.core.boxes import Floats
 from frcnn.core.detections import Detections
 from frcnn.core.errors import FrcnnError
 from frcnn.datasets import Dataset, Sample
+from frcnn.evaluation.verdicts import Verdict, judge
 
 COCO_CAP = 100
 """How many detections of a class in an image COCO counts."""
@@ -25,6 +27,10 @@ class OperatingPoint:
     f1: float
     precision: float
     recall: float
+
+    def conf_to_paste(self) -> float:
+        """Rounded down, so that it keeps the same detections."""
+        return math.floor(1000 * self.conf) / 1000
 
 
 @dataclass(frozen=True)
@@ -62,16 +68,18 @@ def measure_accuracy(
         ap,
         {name: _mean(values) or 0.0 for name, values in columns.items()},
         {name: values[0] for name, values in columns.items()},
-        _best_f1(dataset.samples, results),
+        _overall_best_f1(dataset.samples, results),
         len(dataset),
         sum(int(np.bincount(found.labels).max(initial=0)) > cap for found in results),
     )
 
 
-def average_precision(samples: Sequence[Sample], results: Sequence[Detections]) -> float:
-    """AP alone, with no cap but the model's."""
+def average_precision(
+    samples: Sequence[Sample], results: Sequence[Detections], *, at_50: bool = False
+) -> float:
+    """AP alone, or AP50, with no cap but the model's."""
     cap = max(COCO_CAP, *map(len, results))
-    return _mean(_precision(samples, results, cap)[1][..., 0]) or 0.0
+    return _mean(_precision(samples, results, cap)[1][: 1 if at_50 else None, ..., 0]) or 0.0
 
 
 def _precision(
@@ -137,32 +145,25 @@ def _mean(precision: NDArray[np.float64]) -> float | None:
     return 100 * float(known.mean()) if known.size else None
 
 
-def _best_f1(samples: Sequence[Sample], results: Sequence[Detections]) -> OperatingPoint | None:
-    judged = [pair for s, found in zip(samples, results, strict=True) for pair in _judge(s, found)]
-    if not any(right for _, right in judged):
+def best_f1(scores: Floats, right: NDArray[np.bool_], wanted: int) -> OperatingPoint | None:
+    """From each detection's score and whether it is right, and the number of labelled objects."""
+    if not right.any():
         return None
-    scores, right = np.array(sorted(judged, reverse=True)).T
-    hits, kept = right.cumsum(), np.arange(1, len(right) + 1)
-    wanted = sum(int((~sample.ignored).sum()) for sample in samples)
+    order = np.argsort(-scores, kind="stable")
+    scores, hits, kept = scores[order], right[order].cumsum(), np.arange(1, len(right) + 1)
     # A threshold cannot part equal scores.
     f1 = np.where(np.append(scores[1:] < scores[:-1], True), 2 * hits / (kept + wanted), 0)
     i = int(f1.argmax())
     return OperatingPoint(*map(float, (scores[i], f1[i], hits[i] / kept[i], hits[i] / wanted)))
 
 
-def _judge(sample: Sample, found: Detections) -> list[tuple[float, bool]]:
-    """Each detection's score and whether it is right, leaving out those on ignored objects."""
-    same = found.labels[:, None] == sample.labels
-    iou = box_iou(found.boxes, sample.boxes) * same
-    low = np.maximum(found.boxes[:, None, :2], sample.boxes[:, :2])
-    high = np.minimum(found.boxes[:, None, 2:], sample.boxes[:, 2:])
-    own = (found.boxes[:, 2:] - found.boxes[:, :2]).prod(1, keepdims=True)
-    excused = (same & sample.ignored & (2 * (high - low).clip(0).prod(2) >= own)).any(1)
-    iou[:, sample.ignored] = 0
-    judged = []
-    for row, score, excuse in zip(iou, found.scores.tolist(), excused, strict=True):
-        if right := bool(row.max(initial=0) >= 0.5):
-            iou[:, row.argmax()] = 0
-        if right or not excuse:
-            judged.append((score, right))
-    return judged
+def _overall_best_f1(
+    samples: Sequence[Sample], results: Sequence[Detections]
+) -> OperatingPoint | None:
+    verdicts = np.concatenate([judged.verdicts for judged in map(judge, samples, results)])
+    scores, counted = (
+        np.concatenate([found.scores for found in results]),
+        verdicts != Verdict.IGNORED,
+    )
+    wanted = sum(int((~sample.ignored).sum()) for sample in samples)
+    return best_f1(scores[counted], verdicts[counted] == Verdict.RIGHT, wanted)
