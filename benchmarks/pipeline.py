@@ -5,6 +5,7 @@ python -m benchmarks.pipeline --help
 
 import contextlib
 import copy
+import itertools
 import json
 import os
 import statistics
@@ -19,6 +20,7 @@ from typing import Any
 
 import click
 import numpy as np
+from PIL import Image
 
 from frcnn import Detector
 from frcnn.cli import options
@@ -52,6 +54,30 @@ def rate(results: Any) -> float:
 
 def resident_mb(pid: object = "self") -> int:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") >> 20
+
+
+@main.command()
+@model_and_images
+@click.option("--megapixels", default=170, show_default=True)
+def large(model: str, images: Path, megapixels: int) -> None:
+    """`frcnn predict --tile` on one JPEG: a mosaic of the images, with tiles of their size."""
+    parts = [load_frame(file).to_pil() for file in find_images(images)[:50]]
+    (width, height), side = parts[0].size, round(1000 * megapixels**0.5)
+    places = itertools.product(range(0, side, width), range(0, side, height))
+    with tempfile.TemporaryDirectory() as folder:
+        with Image.new("RGB", (side, side)) as mosaic:
+            for part, place in zip(itertools.cycle(parts), places):
+                mosaic.paste(part, place)
+            mosaic.save(file := f"{folder}/large.jpg", quality=90)
+        # The child reports its own peak: the system's count for it starts at this process's.
+        words = ["predict", model, file, "--tile", f"{height}x{width}", "-o", f"{folder}/out.jsonl"]
+        program = (
+            "from frcnn.cli import main; from frcnn.evaluation.latency import peak_host_memory; "
+            "main(standalone_mode=False); print(peak_host_memory())"
+        )
+        start = time.perf_counter()
+        peak = subprocess.check_output([sys.executable, "-c", program, *words])
+        report(seconds=time.perf_counter() - start, peak_mb=int(peak) / 1e6)
 
 
 @main.command()
