@@ -13,7 +13,7 @@ from benchmarks import report
 from frcnn.cli import main
 from frcnn.datasets.scenes import make_scene
 from frcnn.runtime.backends.cuda.driver import gpu_names
-from tests.helpers import ROOT, STORED_ONNX
+from tests.helpers import ROOT, STORED_ONNX, write_clip
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -31,6 +31,8 @@ def test_the_examples_run(page, tmp_path, belt_voc):
     for seed in range(8):
         make_scene(seed).image.save(tmp_path / f"photos/belt-{seed}.jpg")
     shutil.copy(STORED_ONNX, tmp_path / "m.onnx")
+    write_clip(tmp_path / "clip.mp4", 20)
+    printed = ""
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for language, code in examples(page):
         if code.startswith("make "):
@@ -41,6 +43,12 @@ def test_the_examples_run(page, tmp_path, belt_voc):
             [*command, code], cwd=tmp_path, env=environment, capture_output=True, text=True
         )
         assert done.returncode == 0, code + done.stderr
+        printed += done.stdout
+    if page.name == "recipes.md":
+        middles = make_scene(0).boxes[:, ::2].mean(1)
+        crossing = ((middles < 320) & (middles + 19 * 12 > 320)).sum()
+        assert f"{crossing} went right, and 0 went left." in printed
+        assert "'washer'" in printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
