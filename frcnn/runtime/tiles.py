@@ -94,7 +94,7 @@ def join_tiles(windows: NDArray[np.int64], results: Sequence[Detections], size: 
             is_inside = ~_cut_sides(one.boxes, other.window, size).any(1)
             redundant[one.numbers] |= cut[one.numbers].any(1) & is_inside
 
-    chosen, is_whole = [], ~cut.any(1)
+    chosen, is_whole = [], np.asarray(~cut.any(1))
     for members in _objects(links, tile_of, redundant):
         whole = [i for i in members if is_whole[i]]
         best = max(whole or members, key=scores.item)
