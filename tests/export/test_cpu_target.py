@@ -159,9 +159,12 @@ def wide_export(tmp_path_factory):
 
 def test_openvino_compiles_for_sizes_that_recur_and_not_for_every_size(export_demo, monkeypatch):
     compiled, real = [], OpenVinoRunner._compile
-    monkeypatch.setattr(
-        OpenVinoRunner, "_compile", lambda self, x: compiled.append(x.is_dynamic()) or real(self, x)
-    )
+
+    def noting(self, network):
+        compiled.append(network.input("images").partial_shape.is_dynamic)
+        return real(self, network)
+
+    monkeypatch.setattr(OpenVinoRunner, "_compile", noting)
     detector, wide = Detector(export_demo("fp32", "cpu"), "cpu:openvino"), scene(0, (360, 640))
     first, *later = (detector.predict(wide) for _ in range(5))
     assert compiled == [True, False]
