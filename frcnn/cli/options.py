@@ -115,6 +115,7 @@ def stack(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
+seed = click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
 tiles = stack(
     click.option("--tile", type=SIZE, help="Run large images as tiles of this size, height first."),
     click.option("--overlap", type=COUNT, help="Pixels that tiles share.  [default: a fifth]"),

@@ -33,7 +33,7 @@ from frcnn.shrinking.plan import Plan
 )
 @click.option("--val", type=options.PATH, metavar="DATASET", help="Also report AP on this.")
 @options.dataset_options
-@click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
+@options.seed
 @click.option("--resume", is_flag=True, help="Carry on from where this command stopped.")
 @options.force
 @options.device

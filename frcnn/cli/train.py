@@ -43,7 +43,7 @@ from frcnn.training.recipe import Recipe
     help="AdamW's peak.",
 )
 @click.option("--flip/--no-flip", default=True, help="Mirror half of the images.")
-@click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
+@options.seed
 @click.option("--resume", is_flag=True, help="Carry on from where this command stopped.")
 @options.force
 @options.device
