@@ -8,6 +8,7 @@ import click
 from frcnn.cli import options
 from frcnn.core.files import StrPath
 from frcnn.core.outputs import check_outputs
+from frcnn.core.spec import MAX_NMS_BOUNDS
 
 
 @click.command("export")
@@ -16,6 +17,13 @@ from frcnn.core.outputs import check_outputs
 @options.precision
 @options.target
 @options.image_size
+@click.option(
+    "--nms-bounds",
+    type=click.IntRange(1, MAX_NMS_BOUNDS),
+    default=1,
+    metavar="N",
+    help="Give NMS on a GPU N times the rounds and candidates.",
+)
 @click.option("--calibration", type=options.PATH, multiple=True, help="Typical images, for int8.")
 @click.option("--check", type=options.PATH, multiple=True, help="Also compare detections on these.")
 @options.force
@@ -26,6 +34,7 @@ def command(
     precision: Any,
     target: Any,
     image_size: tuple[int, int] | None,
+    nms_bounds: int,
     calibration: tuple[Path, ...],
     check: tuple[Path, ...],
     force: bool,
@@ -49,6 +58,7 @@ def command(
         precision=precision,
         target=target,
         image_size=image_size,
+        nms_bounds=nms_bounds,
         calibration=calibration or None,
         check=check or None,
         force=force,

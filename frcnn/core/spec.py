@@ -18,6 +18,7 @@ MAX_SIDE = 8192
 MAX_TOP_K = 3840
 """TensorRT's limit on TopK, and so ours on proposals and detections."""
 MAX_BATCH = 64
+MAX_NMS_BOUNDS = 16
 
 
 def size_text(size: Size) -> str:
@@ -139,6 +140,8 @@ class ModelSpec:
     image_size: Size | None = None
     trained_on: Size | None = None
     """The usual size of the images that it was trained or slimmed on, if frcnn did that."""
+    nms_bounds: int = 1
+    """How many times the usual rounds and candidates a GPU graph's NMS has."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.level_top_n <= MAX_TOP_K:
@@ -148,6 +151,11 @@ class ModelSpec:
             )
         if not (self.class_names and 1 <= self.levels <= 16):
             raise FrcnnError("A model needs at least one class, and 1 to 16 feature maps.")
+        if self.nms_bounds not in range(1, MAX_NMS_BOUNDS + 1):
+            raise FrcnnError(
+                f"nms_bounds must be a whole number from 1 to {MAX_NMS_BOUNDS}, got "
+                f"{self.nms_bounds!r:.20}."
+            )
         if self.image_size and min(self.image_size) < 1:
             raise FrcnnError(f"The image size must be positive, got {size_text(self.image_size)}.")
 

@@ -31,6 +31,7 @@ def export_onnx(
     precision: Precision = "fp32",
     target: Target = "gpu",
     image_size: Size | None = None,
+    nms_bounds: int = 1,
     calibration: Images | None = None,
     check: Images | None = None,
     force: bool = False,
@@ -50,6 +51,7 @@ def export_onnx(
             precision=precision,
             target=target,
             image_size=image_size and (int(image_size[0]), int(image_size[1])),
+            nms_bounds=nms_bounds,
             calibration=gather_images(calibration),
             check=gather_images(check),
         )
@@ -74,6 +76,8 @@ def _refuse_bad_options(export: Export) -> None:
             raise FrcnnError(f"{name} must be one of {', '.join(get_args(kind))}, got {value!r}.")
     if (precision, target) == ("fp16", "cpu"):
         raise FrcnnError("A CPU gains nothing from fp16: with --target cpu, use fp32 or int8.")
+    if export.nms_bounds != 1 and target == "cpu":
+        raise FrcnnError("With --target cpu, NMS has no bounds to raise: leave out --nms-bounds.")
     if precision == "int8" and len(calibration) < int8.MIN_IMAGES:
         raise FrcnnError(
             f"int8 needs --calibration with at least {int8.MIN_IMAGES} typical images "

@@ -44,6 +44,7 @@ class Export:
     precision: Precision = "fp32"
     target: Target = "gpu"
     image_size: Size | None = None
+    nms_bounds: int = 1
     calibration: Sequence[ImageLike] = ()
     check: Sequence[ImageLike] = ()
 
@@ -60,7 +61,12 @@ GraphStage = Callable[[Graph, Export], Graph]
 def to_onnx(export: Export) -> Graph:
     """The graph in floats. It still has the raw outputs that the checks read."""
     frozen = freeze(export.source.model, export.floats)
-    frozen.spec = replace(frozen.spec, target=export.target, image_size=export.image_size)
+    frozen.spec = replace(
+        frozen.spec,
+        target=export.target,
+        image_size=export.image_size,
+        nms_bounds=export.nms_bounds,
+    )
     return clean_up(trace(lower(frozen)))
 
 

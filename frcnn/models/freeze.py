@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
 
 from frcnn.core.contract import graph_inputs
-from frcnn.core.spec import Precision
+from frcnn.core.spec import MAX_TOP_K, Precision
 from frcnn.models.batch_norm import Affine, fold_batch_norms
 from frcnn.models.faster_rcnn import FasterRCNN
+from frcnn.models.final_nms import BoundedFinalNms
 from frcnn.models.nms import FixedRoundsNms
 from frcnn.models.ranking import ParallelRanking
 
-PROPOSAL_NMS_ROUNDS, DETECTION_NMS_ROUNDS = 24, 16
+PROPOSAL_NMS_ROUNDS, DETECTION_NMS_ROUNDS, NMS_CANDIDATES = 24, 16, 1024
+"""A spec's `nms_bounds` multiplies each of these."""
 
 
 def freeze(model: FasterRCNN, precision: Precision) -> FasterRCNN:
@@ -40,9 +42,11 @@ def with_fixed_shapes(model: FasterRCNN) -> FasterRCNN:
     """A copy for a GPU, in which no shape depends on the data. It shares the learned layers."""
     fixed, spec = model.copy_sharing_layers(), model.spec
     dtype = torch.float16 if spec.precision == "fp16" else torch.float32
-    fixed.rpn.nms = FixedRoundsNms(spec.proposals.nms_threshold, PROPOSAL_NMS_ROUNDS, dtype)
-    fixed.roi_heads.nms = FixedRoundsNms(spec.detections.nms_threshold, DETECTION_NMS_ROUNDS, dtype)
-    fixed.rpn.rank = fixed.roi_heads.rank = ParallelRanking()
+    proposals, detections, times = spec.proposals, spec.detections, spec.nms_bounds
+    fixed.rpn.nms = FixedRoundsNms(proposals.nms_threshold, times * PROPOSAL_NMS_ROUNDS, dtype)
+    fixed.rpn.rank = ParallelRanking()
+    final = FixedRoundsNms(detections.nms_threshold, times * DETECTION_NMS_ROUNDS, dtype)
+    fixed.roi_heads.nms = BoundedFinalNms(detections, final, min(times * NMS_CANDIDATES, MAX_TOP_K))
     return fixed
 
 

@@ -54,35 +54,35 @@ class FixedRoundsNms(nn.Module):
 
 
 @torch.library.custom_op("frcnn::greedy_keep", mutates_args=())
-def greedy_keep(boxes: Tensor, valid: Tensor, threshold: float) -> Tensor:
-    """Greedy NMS on B lists of sorted boxes (B, K, 4), for each (B, G, K) `valid` subset."""
-    keep = torch.zeros_like(valid)
-    for i, group in valid.any(-1).nonzero().tolist():
-        index = valid[i, group].nonzero()[:, 0]
-        keep[i, group, index[nms(boxes[i, index], -index.float(), threshold)]] = True
+def greedy_keep(boxes: Tensor, scores: Tensor, threshold: float, count: int) -> Tensor:
+    """The first `count` boxes that greedy NMS keeps in each of B lists (B, K, 4), as a mask.
+
+    Negative `scores` (B, K) are no boxes. Of equal ones, the earlier comes first.
+    """
+    keep = torch.zeros_like(scores, dtype=torch.bool)
+    for i in (scores >= 0).any(-1).nonzero()[:, 0].tolist():
+        index = (scores[i] >= 0).nonzero()[:, 0]
+        index = index[scores[i, index].argsort(descending=True, stable=True)]
+        ranks = torch.arange(len(index), 0, -1, device=index.device).float()
+        keep[i, index[nms(boxes[i, index], ranks, threshold)[:count]]] = True
     return keep
 
 
-greedy_keep.register_fake(lambda boxes, valid, threshold: torch.empty_like(valid))
+greedy_keep.register_fake(lambda boxes, scores, *_: torch.empty_like(scores, dtype=torch.bool))
 
 
 class GreedyNms(nn.Module):
     """`FixedRoundsNms`'s answer from a sequential kernel, which a CPU runs many times faster."""
 
-    def __init__(self, threshold: float, classes: int = 1) -> None:
+    def __init__(self, threshold: float) -> None:
         super().__init__()
         self.threshold = threshold
-        self.classes = classes
 
-    def forward(
-        self, boxes: Tensor, valid: Tensor, labels: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        subsets = valid.flatten(0, -2).unsqueeze(1)
-        if labels is not None:
-            each = torch.arange(1, self.classes + 1, device=labels.device).to(labels.dtype)
-            subsets = subsets & (labels.flatten(0, -2).unsqueeze(1) == each[:, None])
-        keep = greedy_keep(boxes.flatten(0, -3), subsets, self.threshold)
-        return (keep.int().sum(1) > 0).view(valid.shape), torch.zeros_like(valid)
+    def forward(self, boxes: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+        count = valid.shape[-1]
+        ranks = torch.where(valid, torch.arange(count, 0, -1, device=valid.device).float(), INVALID)
+        keep = greedy_keep(boxes.flatten(0, -3), ranks.flatten(0, -2), self.threshold, count)
+        return keep.view(valid.shape), torch.zeros_like(valid)
 
 
 def best_kept(

@@ -8,15 +8,11 @@ from torch import Tensor, nn
 
 from frcnn.core.contract import INVALID, OVERFLOWED
 from frcnn.core.spec import ModelSpec
-from frcnn.models.anchors import quotient
-from frcnn.models.boxes import BoxCoder, clip_boxes, has_sides, take_boxes
-from frcnn.models.nms import GreedyNms, best_kept
-from frcnn.models.ranking import Ranking
+from frcnn.models.boxes import BoxCoder, clip_boxes, has_sides
+from frcnn.models.final_nms import Chosen, ExactFinalNms
 from frcnn.models.roi_align import RoIAlign
 from frcnn.models.rpn import Proposals
 
-NMS_CANDIDATES = 1024
-"""How many of the best (proposal, class) pairs the final NMS looks at."""
 MIN_SIDE = 1e-2
 
 
@@ -53,8 +49,7 @@ class RoIHeads(nn.Module):
         self.box_predictor = box_predictor
         self.coder = coder
         self.selection = spec.detections
-        self.nms: nn.Module = GreedyNms(self.selection.nms_threshold, len(spec.class_names))
-        self.rank = Ranking()
+        self.nms: nn.Module = ExactFinalNms(self.selection)
         self.channels_last = False
         """Whether `box_head` takes (RoIs, height, width, F), as the pool gives them."""
 
@@ -88,25 +83,14 @@ class RoIHeads(nn.Module):
 
     def select(self, boxes: Tensor, scores: Tensor) -> Found:
         """The score threshold, NMS within each class, and then the best of all."""
-        classes, wanted = scores.shape[-1], self.selection.top_n
-        boxes, scores = boxes.flatten(1, 2), scores.flatten(1)
         scores = torch.where(scores > self.selection.score_threshold, scores, INVALID)
-        looked_at = min(max(NMS_CANDIDATES, wanted), scores.shape[1])
-        sees_all = looked_at == scores.shape[1]
-        scores, index = self.rank(scores, looked_at)
-        may_miss_some = scores[:, -1:] > (OVERFLOWED if sees_all else INVALID)
-        boxes = take_boxes(boxes, index)
-        labels = (index - quotient(index, index.new_full((), classes)) * classes + 1).int()
-
-        keep, changed = self.nms(boxes, scores > INVALID, labels)
-        scores, index, unsettled = best_kept(self.rank, scores, keep, changed, wanted)
-        valid = (scores > INVALID).int()
-        count = valid.sum(1, keepdim=True)
+        chosen: Chosen = self.nms(boxes, scores)
+        valid = (chosen.scores > INVALID).int()
         return Found(
-            take_boxes(boxes, index) * valid.unsqueeze(-1).float(),
-            scores.relu(),
-            labels.gather(1, index) * valid,
-            count.int(),
-            unsettled | (may_miss_some & (count < wanted)),
-            scores[:, :1] == OVERFLOWED,
+            chosen.boxes * valid.unsqueeze(-1).float(),
+            chosen.scores.relu(),
+            chosen.labels * valid,
+            valid.sum(1, keepdim=True).int(),
+            chosen.unsettled,
+            chosen.scores[:, :1] == OVERFLOWED,
         )

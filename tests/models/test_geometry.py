@@ -10,10 +10,11 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.transform import GeneralizedRCNNTransform, resize_boxes
 
 from frcnn.core import boxes as host
-from frcnn.core.spec import Transform
+from frcnn.core.spec import Selection, Transform
 from frcnn.media.images import load_frame
 from frcnn.models.anchors import Anchors, measure
 from frcnn.models.boxes import BoxCoder, box_iou, clip_boxes
+from frcnn.models.final_nms import ExactFinalNms
 from frcnn.models.nms import FixedRoundsNms, GreedyNms, best_kept
 from frcnn.models.ranking import PADDING, ParallelRanking, Ranking
 from frcnn.models.roi_align import Pooling, RoIAlign
@@ -93,11 +94,16 @@ def test_every_nms_keeps_torchvisions_boxes(seed):
     valid, scores = torch.from_numpy(rng.random(300) < 0.9), torch.linspace(1, 0, 300)
     index = valid.nonzero()[:, 0]
     expected = index[ops.batched_nms(boxes[index], scores[index], labels[index], 0.5)].tolist()
-    for nms in (FixedRoundsNms(0.5, 40), GreedyNms(0.5, 3)):
-        keep, changed = nms(boxes[None], valid[None], labels[None])
-        assert keep[0].nonzero()[:, 0].tolist() == expected
-        assert not changed.any()
-    grouped = torch.where(valid & (labels == torch.arange(1, 4)[:, None]), scores, -1)
+    keep, changed = FixedRoundsNms(0.5, 40)(boxes[None], valid[None], labels[None])
+    assert keep[0].nonzero()[:, 0].tolist() == expected
+    assert not changed.any()
+    each = valid & (labels == torch.arange(1, 4)[:, None])
+    assert GreedyNms(0.5)(boxes.expand(3, -1, -1), each)[0].any(0).equal(keep[0])
+    grouped = torch.where(each, scores, -1)
+    exact = ExactFinalNms(Selection(score_threshold=0, nms_threshold=0.5, top_n=50))
+    chosen = exact(boxes[None, :, None].expand(-1, -1, 3, -1), grouped.T[None])
+    assert chosen.scores[0].equal(scores[expected[:50]])
+    assert chosen.labels[0].tolist() == labels[expected[:50]].tolist()
     kept = host.greedy_nms(boxes.expand(3, -1, -1).numpy(), grouped.numpy(), 0.5, 50)
     assert (kept % 300).tolist() == expected[:50]
 

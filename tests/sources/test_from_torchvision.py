@@ -13,7 +13,6 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from frcnn import Detector, FrcnnError
 from frcnn.evaluation.agreement import measure_agreement
-from frcnn.models import roi_heads
 from frcnn.models.freeze import freeze, with_fixed_shapes
 from frcnn.runtime.backends.cpu.backend import HostBackend
 from frcnn.sources.source import from_model, from_torchvision
@@ -132,11 +131,11 @@ def test_other_numbers_of_channels_are_all_used(channels):
 
 
 @pytest.mark.parametrize(("rounds", "candidates"), [(1, 1024), (24, 100)])
-def test_the_host_finishes_an_nms_that_hit_its_bounds(rounds, candidates, monkeypatch):
-    monkeypatch.setattr(roi_heads, "NMS_CANDIDATES", candidates)
+def test_the_host_finishes_an_nms_that_hit_its_bounds(rounds, candidates):
     model = tiny(classes=12, box_nms_thresh=0.2, rpn_nms_thresh=0.3)
     ours = with_fixed_shapes(freeze(ours_of(model), "fp32"))
-    ours.rpn.nms.rounds = ours.roi_heads.nms.rounds = rounds
+    ours.rpn.nms.rounds = ours.roi_heads.nms.nms.rounds = rounds
+    ours.roi_heads.nms.candidates = candidates
     run, statuses = _runner(ours), []
 
     def watched(inputs):

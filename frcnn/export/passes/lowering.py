@@ -12,6 +12,7 @@ from onnxscript import ir
 from onnxscript import opset18 as op
 from torch import Tensor, nn
 
+from frcnn.core.contract import INVALID
 from frcnn.core.spec import ModelSpec, Target
 from frcnn.models.barrier import FusionBarrier
 from frcnn.models.faster_rcnn import FasterRCNN
@@ -120,14 +121,14 @@ def _top_k(scores: Any, count: int) -> Any:
     return op.TopK(scores, _constant([count], np.int64))
 
 
-def _greedy_keep(boxes: Any, valid: Any, threshold: float) -> Any:
-    count = valid.shape[-1]
-    ranks = op.Where(valid, _constant(np.arange(count, 0, -1)), _constant(0))
-    limits = (_constant([count], np.int64), _constant([threshold]), _constant([0.5]))
-    kept = op.NonMaxSuppression(boxes, ranks, *limits)
-    zeros = op.Expand(_constant(0), op.Shape(valid))
+def _greedy_keep(boxes: Any, scores: Any, threshold: float, count: int) -> Any:
+    scores = op.Unsqueeze(scores, _constant([1], np.int64))  # Each list has one class.
+    limits = (_constant([count], np.int64), _constant([threshold]), _constant([INVALID / 2]))
+    kept = op.NonMaxSuppression(boxes, scores, *limits)
+    zeros = op.Expand(_constant(0), op.Shape(scores))
     ones = op.Expand(_constant(1), op.Shape(kept, end=1))
-    return op.Cast(op.ScatterND(zeros, kept, ones), to=TensorProto.BOOL)
+    keep = op.Squeeze(op.ScatterND(zeros, kept, ones), _constant([1], np.int64))
+    return op.Cast(keep, to=TensorProto.BOOL)
 
 
 TRANSLATIONS: dict[Any, Any] = {
