@@ -12,8 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import click
+import onnx
 
 from frcnn.export import build_engine
+from frcnn.export.graph import Graph
+from frcnn.export.passes.standalone import make_standalone
+from frcnn.runtime.model_files import read_onnx
 
 _KERNEL = re.compile(rb"^ *(?P<kind>corrltn|fully_connected|function)=\{(?P<facts>.*)", re.M)
 
@@ -62,6 +66,11 @@ def inspect_plan(model: Path, image_size: tuple[int, int] | None = None, batch: 
     )
 
 
+def rewrite_as_standalone(model: Path) -> None:
+    file = read_onnx(model)
+    onnx.save(make_standalone(Graph(onnx.load_from_string(file.data), file.spec)).proto, model)
+
+
 def _nodes_in_large_kernels(plan: bytes) -> list[int]:
     launches = re.findall(
         rb'function=\{.*?grid = \{(.*?)\} block = \{(.*?)\}.*?layers="([^"]*)', plan
@@ -81,7 +90,9 @@ def main() -> None:
     from frcnn.sources.presets import STOCK
 
     cases = {"480x640 camera": ((480, 640), 1), "Any size": (None, 1), "Batch 8": (None, 8)}
-    click.echo(f"| Model | Precision | Weights | {' | '.join(cases)} |")
+    click.echo(
+        f"| Model | Precision | Weights | {' | '.join(cases)} | Standalone: camera | Any size |"
+    )
     with tempfile.TemporaryDirectory() as folder:
         for name in STOCK:
             # The weights make no difference, so they are random, and too small to overflow.
@@ -91,6 +102,8 @@ def main() -> None:
             for precision in ("fp16", "fp32"):
                 export_onnx(model, path := Path(folder, "m.onnx"), precision=precision)
                 plans = [inspect_plan(path, *case) for case in cases.values()]
+                rewrite_as_standalone(path)
+                plans += [inspect_plan(path, camera) for camera in ((480, 640), None)]
                 sizes = [plans[1].weight_mb, *(plan.activation_mb for plan in plans)]
                 cells = " | ".join(f"{size:,.0f}" for size in sizes)
                 click.echo(f"| `{name}` | {precision} | {cells} |")

@@ -1,5 +1,6 @@
 """Shared fixtures. Those that need torch import it late: the runtime's tests run without it."""
 
+import dataclasses
 import gc
 import json
 import logging
@@ -13,6 +14,7 @@ import pytest
 
 from frcnn import Detector
 from frcnn.datasets.scenes import CLASS_NAMES, make_scene
+from frcnn.runtime.model_files import info_path, read_model
 from tests.helpers import STORED, STORED_ONNX, write_voc
 
 if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
@@ -93,8 +95,8 @@ def export_demo(tmp_path_factory, photos):
     base = tmp_path_factory.getbasetemp()
     folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 
-    def export(precision="fp32", target="gpu"):
-        path = folder / f"demo-{precision}-{target}.onnx"
+    def export(precision="fp32", target="gpu", *, standalone=False):
+        path = folder / f"demo-{precision}-{target}{'-standalone' * standalone}.onnx"
         with FileLock(f"{path}.lock"):
             if not path.exists():
                 images = photos if precision == "int8" else None
@@ -104,6 +106,7 @@ def export_demo(tmp_path_factory, photos):
                     CLASS_NAMES,
                     precision=precision,
                     target=target,
+                    standalone=standalone,
                     calibration=images,
                 )
         return path
@@ -146,3 +149,18 @@ def engine(tmp_path, monkeypatch, gpu, request):
     info = json.loads((STORED / "engine-format-1.json").read_text()) | {"library": name}
     (tmp_path / "m.engine.json").write_text(json.dumps(info))
     return path
+
+
+@pytest.fixture
+def engine_for(engine):
+    """Makes the fake engine run another ONNX file, and returns the engine's path."""
+
+    def use(model):
+        sys.modules["tensorrt"].use(model)
+        spec = dataclasses.asdict(read_model(model).spec)
+        info_path(engine).write_text(
+            json.dumps(json.loads(info_path(engine).read_text()) | {"spec": spec})
+        )
+        return engine
+
+    return use

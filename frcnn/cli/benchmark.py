@@ -101,7 +101,7 @@ def _measure(
 
     def images(detector: Detector) -> list[Any]:
         transform = detector.spec.transform
-        size = detector.spec.image_size or transform.photo_size()
+        size = detector.spec.typical_image_size()
         decoded = [load_frame(file, transform.channels).pixels for file in files]
         return decoded or [made_up_image(0, size, transform.channels)]
 

@@ -13,6 +13,9 @@ from frcnn.cli import options
 @options.output("The engine to write. Its description goes beside it, in a .json file.")
 @click.option("--max-batch", type=int, default=1, show_default=True, help="The largest batch.")
 @options.image_size
+@click.option(
+    "--max-image-side", type=options.COUNT, help="For a standalone model.  [default: 4096]"
+)
 @click.option("--workspace", type=options.COUNT, metavar="MIB", help="Limit scratch memory.")
 @options.device
 @options.force

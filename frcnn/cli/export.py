@@ -17,6 +17,7 @@ from frcnn.core.spec import MAX_NMS_BOUNDS
 @options.precision
 @options.target
 @options.image_size
+@click.option("--standalone", is_flag=True, help="Pixels in and boxes out, for use without Python.")
 @click.option(
     "--nms-bounds",
     type=click.IntRange(1, MAX_NMS_BOUNDS),
@@ -34,6 +35,7 @@ def command(
     precision: Any,
     target: Any,
     image_size: tuple[int, int] | None,
+    standalone: bool,
     nms_bounds: int,
     calibration: tuple[Path, ...],
     check: tuple[Path, ...],
@@ -58,9 +60,11 @@ def command(
         precision=precision,
         target=target,
         image_size=image_size,
+        standalone=standalone,
         nms_bounds=nms_bounds,
         calibration=calibration or None,
         check=check or None,
         force=force,
     )
-    click.echo(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).", err=True)
+    beside = f", and the class names to {output}.names" if standalone else ""
+    click.echo(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB){beside}.", err=True)

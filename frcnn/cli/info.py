@@ -47,6 +47,7 @@ def _model(path: Path) -> tuple[Any, dict[str, Any]]:
         "Model": kind,
         "Precision": spec.precision,
         "Images": size_text(spec.image_size) if spec.image_size else "any size",
+        "Standalone": spec.standalone and "yes: it takes the picture itself",
         "Resize": f"{resize}, padded to a multiple of {transform.size_divisible}",
         "Normalise": f"mean {transform.mean}, std {transform.std}",
         "Proposals": f"{spec.proposals.top_n}, from {spec.levels} maps of {spec.level_top_n}",

@@ -44,7 +44,13 @@ def command(
     ANSWERS is a .jsonl or .json file of the detections that the model gave where it was trained.
     If they differ, this looks for the options that would match. MODEL may then be a checkpoint.
     """
-    from frcnn.evaluation.agreement import RULES, Predictor, draw_comparison, measure_agreement
+    from frcnn.evaluation.agreement import (
+        RULES,
+        Predictor,
+        bounds_report,
+        draw_comparison,
+        measure_agreement,
+    )
     from frcnn.evaluation.answers import Answers, is_answers_file
     from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
     from frcnn.jobs.tasks import picture_outputs
@@ -84,7 +90,8 @@ def command(
             reference, candidate, options.progress(files), lowest, keep=worst
         )
     click.echo(f"{agreement.summary()}, by the {lowest} rule, on {candidate.backend.name}.")
-    for line in filter(None, [*agreement.details(), caution]):
+    bounds = bounds_report(candidate, agreement.images)
+    for line in filter(None, [*agreement.details(), bounds, caution]):
         click.echo(line)
     if draw:
         for image, comparison in agreement.worst:
@@ -112,6 +119,8 @@ def _diagnose(
 
     if is_engine(model):
         return "To find the options that would match, run this with the engine's ONNX file."
+    if is_model_file(model) and read_onnx(model).spec.standalone:
+        return "To find the options that would match, run this with the checkpoint as MODEL."
     click.echo("Trying other input sizes, normalisations, anchors and eps...", err=True)
     if is_model_file(model):
         variants = OnnxVariants(read_onnx(model))

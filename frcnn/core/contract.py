@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core.boxes import Floats
 from frcnn.core.spec import ModelSpec, Size
 
 Arrays = dict[str, NDArray[Any]]
@@ -24,17 +23,23 @@ class Status(enum.IntFlag):
     PROPOSALS_UNSETTLED = 1
     DETECTIONS_UNSETTLED = 2
     OVERFLOW = 4
+    UNSETTLED = PROPOSALS_UNSETTLED | DETECTIONS_UNSETTLED
 
 
 class TensorType(NamedTuple):
     shape: tuple[int, ...]
-    dtype: type[np.float32] | type[np.int32]
+    dtype: type[np.float32] | type[np.int32] | type[np.uint8]
 
 
-def input_types(
-    spec: ModelSpec, batch: int = 1, padded: Size | None = None
-) -> dict[str, TensorType]:
-    height, width = padded or spec.typical_input_size()
+def pixels_name(spec: ModelSpec) -> str:
+    return "image" if spec.standalone else "images"
+
+
+def input_types(spec: ModelSpec, batch: int = 1, size: Size | None = None) -> dict[str, TensorType]:
+    """The pixels come first. `size` is their `ModelSpec.fed_size`."""
+    height, width = size or spec.fed_size(spec.typical_image_size())
+    if spec.standalone:
+        return {"image": TensorType((batch, height, width, spec.transform.channels), np.uint8)}
     return {
         "images": TensorType((batch, spec.transform.channels, height, width), np.float32),
         "sizes": TensorType((batch, 2), np.int32),
@@ -56,6 +61,8 @@ def result_types(spec: ModelSpec, batch: int = 1) -> dict[str, TensorType]:
 
 def detail_types(spec: ModelSpec, batch: int = 1) -> dict[str, TensorType]:
     """What each NMS was given. The host reads these only to finish an NMS that hit a bound."""
+    if spec.standalone:
+        return {}
     rpn = (batch, spec.levels, spec.level_top_n)
     candidates = (batch, spec.proposals.top_n, len(spec.class_names))
     return {
@@ -71,22 +78,25 @@ def output_types(spec: ModelSpec, batch: int = 1) -> dict[str, TensorType]:
 
 
 def tensor_types(
-    spec: ModelSpec, batch: int = 1, padded: Size | None = None
+    spec: ModelSpec, batch: int = 1, size: Size | None = None
 ) -> dict[str, TensorType]:
-    return input_types(spec, batch, padded) | output_types(spec, batch)
+    return input_types(spec, batch, size) | output_types(spec, batch)
 
 
 def graph_inputs(
     spec: ModelSpec,
-    batch: Sequence[tuple[Floats, Size]],
+    batch: Sequence[tuple[NDArray[Any], Size]],
     suppressed: NDArray[np.int32] | None = None,
 ) -> Arrays:
     """The inputs, in order, from pre-processed images and their sizes before padding."""
     images, sizes = zip(*batch, strict=True)
+    pixels = np.stack(images) if len(images) > 1 else images[0][None]
+    if spec.standalone:
+        return {"image": pixels}
     if suppressed is None:
         suppressed = np.zeros((len(batch), spec.levels, spec.level_top_n), np.int32)
     return {
-        "images": np.stack(images) if len(images) > 1 else images[0][None],
+        "images": pixels,
         "sizes": np.array(sizes, np.int32),
         "suppressed": suppressed,
     }

@@ -8,7 +8,7 @@ import errno
 import hashlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,6 +92,12 @@ class Output:
         fits = len(os.fsencode(real.name)) < 200
         name = real.name if fits else hashlib.sha256(os.fsencode(real.name)).hexdigest()
         return real.with_name(f".{name}.frcnn-{purpose}")
+
+
+def write_all(contents: Mapping[Output, bytes]) -> None:
+    """In order."""
+    for output, data in contents.items():
+        output.write(data)
 
 
 def check_outputs(outputs: Iterable[Output], inputs: Iterable[StrPath] = ()) -> None:

@@ -15,6 +15,8 @@ Target = Literal["gpu", "cpu"]
 METADATA_KEY = "frcnn.spec"
 MAX_SIDE = 8192
 """The longest side of a network's input."""
+MAX_IMAGE_SIDE = 16384
+"""The longest side of a picture that a standalone engine can be built for."""
 MAX_TOP_K = 3840
 """TensorRT's limit on TopK, and so ours on proposals and detections."""
 MAX_BATCH = 64
@@ -142,6 +144,10 @@ class ModelSpec:
     """The usual size of the images that it was trained or slimmed on, if frcnn did that."""
     nms_bounds: int = 1
     """How many times the usual rounds and candidates a GPU graph's NMS has."""
+    standalone: bool = False
+    """Whether the graph takes the picture itself, and gives boxes in its pixels."""
+    max_image_side: int = 4096
+    """The longest side of a picture for which a standalone graph has room on a GPU."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.level_top_n <= MAX_TOP_K:
@@ -155,6 +161,10 @@ class ModelSpec:
             raise FrcnnError(
                 f"nms_bounds must be a whole number from 1 to {MAX_NMS_BOUNDS}, got "
                 f"{self.nms_bounds!r:.20}."
+            )
+        if not 1 <= self.max_image_side <= MAX_IMAGE_SIDE:
+            raise FrcnnError(
+                f"The longest side must be from 1 to {MAX_IMAGE_SIDE}, got {self.max_image_side}."
             )
         if self.image_size and min(self.image_size) < 1:
             raise FrcnnError(f"The image size must be positive, got {size_text(self.image_size)}.")
@@ -176,9 +186,34 @@ class ModelSpec:
             return [self.transform.input_size(self.image_size)]
         return self.transform.input_sizes()
 
+    def typical_image_size(self) -> Size:
+        """That of the camera's frames, or else of a 4:3 photo."""
+        return self.image_size or self.transform.photo_size()
+
     def typical_input_size(self) -> Size:
-        """The padded size of the camera's frames, or else of a 4:3 photo."""
-        return self.transform.input_size(self.image_size or self.transform.photo_size())
+        return self.transform.input_size(self.typical_image_size())
+
+    def fed_size(self, original: Size) -> Size:
+        """The height and width of the graph's first input, for an image of this size."""
+        if not self.standalone:
+            return self.input_size(original)
+        self.transform.resized(original)  # Refuses what the graph could only get wrong.
+        if self.image_size not in (None, original):
+            raise FrcnnError(
+                f"The model is fixed to {size_text(self.typical_image_size())} images (height x "
+                f"width), and this one is {size_text(original)}: export and build without "
+                f"--image-size."
+            )
+        return original
+
+    def largest_fed_size(self) -> Size:
+        """The one that takes the most room on a GPU."""
+        if not self.standalone:
+            return max(self.input_sizes(), key=math.prod)
+        transform, side = self.transform, self.max_image_side
+        if not (transform.min_size or transform.fixed_size):
+            side = min(side, transform.max_size)
+        return self.image_size or (side, side)
 
     def to_json(self) -> str:
         return dump_record(self)

@@ -12,6 +12,7 @@ from frcnn.core.detections import Detections
 from frcnn.core.spec import Precision
 from frcnn.media.drawing import CONFIDENT, captioned, draw, mark, side_by_side
 from frcnn.media.images import ImageLike, load_frame
+from frcnn.runtime.detector import Detector
 
 
 class Predictor(Protocol):
@@ -172,6 +173,14 @@ def measure_agreement(
     for image in images:
         agreement.add(image, reference.predict(image), candidate.predict(image))
     return agreement
+
+
+def bounds_report(detector: Detector, images: int) -> str | None:
+    """How often NMS fell short on that many `images`, where nothing can finish it."""
+    if not (detector.spec.standalone and detector.spec.target == "gpu"):
+        return None
+    cure = " A higher --nms-bounds raises them." if detector.bounds_hit else ""
+    return f"NMS hit its bounds in {detector.bounds_hit} of {images} images.{cure}"
 
 
 def distance(expected: Detections, found: Detections) -> float:

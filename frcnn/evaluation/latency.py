@@ -46,7 +46,7 @@ def time_calls(
     deadline = time.perf_counter() + seconds
     for item in itertools.cycle(inputs):
         start = time.perf_counter()
-        if start > deadline and len(times) >= least and len(times) % len(inputs) == 0:
+        if start >= deadline and len(times) >= least and len(times) % len(inputs) == 0:
             break
         call(item)
         times.append(1000 * (time.perf_counter() - start))

@@ -14,9 +14,10 @@ from tqdm import tqdm
 from frcnn.core.contract import input_types
 from frcnn.core.errors import FrcnnError, install_hint
 from frcnn.core.files import CacheEntry, StrPath
-from frcnn.core.outputs import Output, check_outputs, locked
-from frcnn.core.spec import ModelSpec, Size, size_text
+from frcnn.core.outputs import Output, check_outputs, locked, write_all
+from frcnn.core.spec import ModelSpec, Size
 from frcnn.export.checks import probe
+from frcnn.export.graph import fixed_to_camera
 from frcnn.runtime.backends.choose import parse_device
 from frcnn.runtime.backends.cuda.backend import GpuBackend
 from frcnn.runtime.backends.cuda.driver import Gpu, gpu_names
@@ -36,6 +37,7 @@ from frcnn.runtime.model_files import (
     check_batch,
     info_path,
     is_engine,
+    names_beside,
     read_onnx,
 )
 
@@ -48,6 +50,7 @@ def build_engine(
     *,
     max_batch: int = 1,
     image_size: Size | None = None,
+    max_image_side: int | None = None,
     workspace: int | None = None,
     device: str = "auto",
     progress: bool = False,
@@ -55,18 +58,24 @@ def build_engine(
 ) -> EngineInfo:
     """Write the engine to `output`, and its description to `output` + ".json".
 
-    `image_size` (height, width) fixes it to one camera. `workspace` limits TensorRT's scratch
-    memory, in MiB. With a GPU at hand, nothing is written unless the engine passes its probe.
+    `image_size` (height, width) fixes it to one camera. Otherwise a standalone model takes
+    pictures with sides of up to `max_image_side`. `workspace` limits TensorRT's scratch memory, in
+    MiB. With a GPU at hand, nothing is written unless the engine passes its probe.
     `force` lets it replace a file that is not an earlier engine.
     """
     onnx_file = read_onnx(model)
-    spec = _engine_spec(model, onnx_file.spec, image_size)
+    spec = fixed_to_camera(model, onnx_file.spec, image_size)
+    if max_image_side is not None:
+        if spec.image_size or not spec.standalone:
+            raise FrcnnError("--max-image-side is for a standalone model that takes any size.")
+        spec = dataclasses.replace(spec, max_image_side=max_image_side)
     check_batch(max_batch)
     if not is_engine(output):
         raise FrcnnError(f"An engine's name must end in .engine or .plan, got {output}.")
     engine = Output(Path(output), ENGINE, force)
     description = Output(info_path(output), ENGINE_INFO, force)
-    check_outputs([engine, description], [model])
+    names = names_beside(output, spec.class_names, force) if spec.standalone else {}
+    check_outputs([engine, description, *names], [model])
     trt = import_tensorrt()
     index = parse_device(device)
     if index is None:
@@ -93,7 +102,7 @@ def build_engine(
         # The description goes first: an engine with none beside it is not known to be ours.
         with engine.writing() as scratch:
             scratch.write_bytes(plan)
-            description.write(info.to_json().encode())
+            write_all(names | {description: info.to_json().encode()})
     return info
 
 
@@ -101,9 +110,13 @@ def profile_shapes(spec: ModelSpec, max_batch: int) -> list[dict[str, list[tuple
     """For each optimisation profile, the smallest, usual and largest shape of each input.
 
     A profile reserves memory for its greatest height and its greatest width at once. If no image
-    has both, wide and tall images get a profile each, in that order.
+    has both, wide and tall images get a profile each, in that order. A standalone graph has
+    only one, since no range of heights and widths holds just the wide pictures.
     """
-    sizes, (height, width) = spec.input_sizes(), spec.typical_input_size()
+    sizes, (height, width) = spec.input_sizes(), spec.fed_size(spec.typical_image_size())
+    if spec.standalone:
+        sizes = [spec.image_size or (1, 1), spec.largest_fed_size()]
+        height, width = min(height, sizes[1][0]), min(width, sizes[1][1])
     groups = [((height, width), sizes)]
     if (max(h for h, _ in sizes), max(w for _, w in sizes)) not in sizes:
         groups = [
@@ -120,20 +133,6 @@ def profile_shapes(spec: ModelSpec, max_batch: int) -> list[dict[str, list[tuple
         )
         profiles.append({name: [corner[name].shape for corner in corners] for name in corners[0]})
     return profiles
-
-
-def _engine_spec(path: StrPath, spec: ModelSpec, image_size: Size | None) -> ModelSpec:
-    if spec.target != "gpu":
-        raise FrcnnError(f"{path} was exported with --target cpu: export it without, to build it.")
-    if image_size is None:
-        return spec
-    fixed = dataclasses.replace(spec, image_size=(image_size[0], image_size[1]))
-    if spec.image_size and spec.input_sizes() != fixed.input_sizes():
-        raise FrcnnError(
-            f"{path} is fixed to {size_text(spec.image_size)} images, so it cannot be built for "
-            f"{size_text(image_size)}: export it again."
-        )
-    return fixed
 
 
 def _build_interruptibly(trt: Any, gpu: Gpu | None, *job: Any) -> bytes:
@@ -252,6 +251,6 @@ def _check(trt: Any, engine: EngineFile, index: int, model: OnnxFile, source: St
             log.info("The engine gives the export's answers on its stored probe.")
         else:
             log.warning(
-                "The export has no probe for this camera's shape, so the engine is unchecked: "
-                "export with --image-size, or run frcnn verify."
+                "The export's probe has no answers that this engine could repeat, so it is "
+                "unchecked: run frcnn verify."
             )

@@ -11,13 +11,13 @@ from torch import nn
 
 from frcnn.core.errors import FrcnnError
 from frcnn.core.files import StrPath
-from frcnn.core.outputs import claim
+from frcnn.core.outputs import claim, write_all
 from frcnn.core.spec import ModelSpec, Precision, Size, Target
 from frcnn.export.checks.rivals import check_against_rivals
 from frcnn.export.passes import int8
 from frcnn.export.stages import EXPORT, Export, run_stages, to_onnx
 from frcnn.media.inputs import Images, gather_images
-from frcnn.runtime.model_files import onnx_output
+from frcnn.runtime.model_files import names_beside, onnx_output
 from frcnn.sources.source import NO_PROOF, Source, from_torchvision
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ def export_onnx(
     precision: Precision = "fp32",
     target: Target = "gpu",
     image_size: Size | None = None,
+    standalone: bool = False,
     nms_bounds: int = 1,
     calibration: Images | None = None,
     check: Images | None = None,
@@ -39,10 +40,12 @@ def export_onnx(
     """Write a torchvision Faster R-CNN to one ONNX file. `model` itself is left as it is.
 
     `class_names` leave out the background. `image_size` (height, width) fixes the graph to one
-    camera. int8 needs `calibration` images. Nothing is written unless the graph's raw outputs
-    match the model's, and its detections too on the `check` images. Images are a file, a folder,
-    a text file of paths, or a list of anything that `Detector.predict` takes. `force` lets it
-    replace a file that is not an earlier export.
+    camera. A `standalone` graph takes the picture itself, and has its class names beside it.
+    `nms_bounds` multiplies the work that NMS may do on a GPU. int8 needs `calibration` images.
+
+    Nothing is written unless the graph's raw outputs match the model's, and its detections too on
+    the `check` images. Images are a file, a folder, a text file of paths, or a list of anything
+    that `Detector.predict` takes. `force` lets it replace a file that is not an earlier export.
     """
     output = onnx_output(path, force)
     with torch.random.fork_rng([]):
@@ -51,19 +54,24 @@ def export_onnx(
             precision=precision,
             target=target,
             image_size=image_size and (int(image_size[0]), int(image_size[1])),
+            standalone=bool(standalone),
             nms_bounds=nms_bounds,
             calibration=gather_images(calibration),
             check=gather_images(check),
         )
         _refuse_bad_options(export)
         files = [x for x in (*export.calibration, *export.check) if isinstance(x, Path)]
-        with claim(output, inputs=files):
+        classes = export.source.model.spec.class_names
+        names = names_beside(path, classes, force) if standalone else {}
+        with claim(output, *names, inputs=files):
             if export.check:
                 check_against_rivals(export.source, export.check)
             graph = run_stages(EXPORT, to_onnx(export), export)
             data = graph.proto.SerializeToString()
             onnx.checker.check_model(data)
-            output.write(data)
+            with output.writing() as scratch:
+                scratch.write_bytes(data)
+                write_all(names)  # First, while an earlier model still vouches for its list.
     if export.source.is_guessed:
         log.info("%s", NO_PROOF)
     return graph.spec

@@ -15,7 +15,7 @@ from frcnn.core.errors import FrcnnError
 from frcnn.core.records import dump_record
 from frcnn.core.settings import SETTINGS_KEY
 from frcnn.core.spec import Precision, Size, Target
-from frcnn.evaluation.agreement import measure_agreement
+from frcnn.evaluation.agreement import bounds_report, measure_agreement
 from frcnn.export.checks.probe import PROBE_KEY, make_probe
 from frcnn.export.checks.raw_outputs import check_raw_outputs, made_up_inputs
 from frcnn.export.graph import Graph
@@ -25,6 +25,7 @@ from frcnn.export.passes.channels_last import stay_channels_last
 from frcnn.export.passes.clean_up import clean_up
 from frcnn.export.passes.lowering import lower
 from frcnn.export.passes.shapes import measure_shapes
+from frcnn.export.passes.standalone import make_standalone
 from frcnn.export.passes.trace import trace
 from frcnn.export.passes.winograd import use_winograd
 from frcnn.media.images import ImageLike
@@ -44,6 +45,7 @@ class Export:
     precision: Precision = "fp32"
     target: Target = "gpu"
     image_size: Size | None = None
+    standalone: bool = False
     nms_bounds: int = 1
     calibration: Sequence[ImageLike] = ()
     check: Sequence[ImageLike] = ()
@@ -95,10 +97,16 @@ def quantize_all_layers(graph: Graph, export: Export) -> Graph:
     return int8.quantized(graph, calibrate(graph, export.calibration))
 
 
+def add_outer_stages(graph: Graph, export: Export) -> Graph:
+    return make_standalone(graph) if export.standalone else graph
+
+
 def check_detections(graph: Graph, export: Export) -> Graph:
     if export.check:
         reference, detector = export.source.reference, Detector.from_backend(graph.backend)
         agreement = measure_agreement(reference, detector, export.check, export.precision)
+        if report := bounds_report(detector, agreement.images):
+            log.info("%s", report)
         if agreement.share is None:
             raise FrcnnError(
                 f"{agreement.summary()}, so nothing was written: check on other images."
@@ -136,6 +144,7 @@ EXPORT: tuple[GraphStage, ...] = (
     rewrite_for_cpu,
     check_floats,
     quantize_safe_layers,
+    add_outer_stages,
     check_detections,
     add_probe,
     add_settings,

@@ -8,7 +8,7 @@ from pathlib import Path
 from frcnn.core.choosing import thresholds_for
 from frcnn.core.errors import FrcnnError
 from frcnn.core.files import StrPath, read_bytes, read_text
-from frcnn.core.outputs import Kind, Output, claim
+from frcnn.core.outputs import Kind, Output, claim, write_all
 from frcnn.runtime.backends.choose import parse_device
 from frcnn.runtime.model_files import (
     ENGINE,
@@ -77,8 +77,7 @@ def write_repository(
         description = Output(info_path(version / file), ENGINE_INFO, force)
         contents = {description: read_bytes(info_path(model))} | contents
     with claim(*contents, inputs=[model]):
-        for output, data in contents.items():
-            output.write(data)
+        write_all(contents)
     if not re.fullmatch(r"[\w./:\\-]+", str(folder.absolute())):
         log.warning(
             "Triton hands this path to a shell: mount or move it to one with no spaces or signs."

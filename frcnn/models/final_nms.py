@@ -71,4 +71,5 @@ class BoundedFinalNms(nn.Module):
 
 def _labels(index: Tensor, classes: int) -> Tensor:
     """From places among the flattened (proposal, class) pairs."""
-    return (index - quotient(index, index.new_full((), classes)) * classes + 1).int()
+    proposal: Tensor = quotient(index, index.new_full((), classes))
+    return (index - proposal * classes + 1).int()

@@ -57,11 +57,11 @@ class FixedRoundsNms(nn.Module):
 def greedy_keep(boxes: Tensor, scores: Tensor, threshold: float, count: int) -> Tensor:
     """The first `count` boxes that greedy NMS keeps in each of B lists (B, K, 4), as a mask.
 
-    Negative `scores` (B, K) are no boxes. Of equal ones, the earlier comes first.
+    Only positive `scores` (B, K) count. Of equal ones, the earlier comes first.
     """
     keep = torch.zeros_like(scores, dtype=torch.bool)
-    for i in (scores >= 0).any(-1).nonzero()[:, 0].tolist():
-        index = (scores[i] >= 0).nonzero()[:, 0]
+    for i in (scores > 0).any(-1).nonzero()[:, 0].tolist():
+        index = (scores[i] > 0).nonzero()[:, 0]
         index = index[scores[i, index].argsort(descending=True, stable=True)]
         ranks = torch.arange(len(index), 0, -1, device=index.device).float()
         keep[i, index[nms(boxes[i, index], ranks, threshold)[:count]]] = True

@@ -15,7 +15,7 @@ import numpy as np
 
 from frcnn.core.boxes import Floats, rescale
 from frcnn.core.choosing import Conf, thresholds_for
-from frcnn.core.contract import Arrays
+from frcnn.core.contract import Arrays, Status
 from frcnn.core.detections import Detections
 from frcnn.core.errors import FrcnnError
 from frcnn.core.files import StrPath
@@ -81,6 +81,8 @@ class Detector:
 
     def _adopt(self, backend: Backend, tiling: Tiling | None = None) -> None:
         self.backend, self.tiling, self._process = backend, tiling, os.getpid()
+        self.bounds_hit = 0
+        """How many images have needed more NMS than a standalone graph has."""
         self._has_suggested_tiles = False
         _BACKENDS.add(backend)
 
@@ -282,9 +284,9 @@ class Detector:
     ) -> tuple[Size, _Prepared]:
         with timed(stages, "decode"):
             frame = load_frame(image, self.spec.transform.channels, bgr=bgr)
-        padded = self.spec.input_size(frame.size)
+        fed_size = self.spec.fed_size(frame.size)
         with timed(stages, "preprocess"):
-            return padded, _Prepared(frame.size, self.backend.prepare(frame))
+            return fed_size, _Prepared(frame.size, self.backend.prepare(frame))
 
     def _run(self, batch: Sequence[_Prepared], stages: Stages | None) -> Arrays:
         data = [prepared.data for prepared in batch]
@@ -294,8 +296,20 @@ class Detector:
 
     def _detections(self, outputs: Arrays, i: int, size: Size) -> Detections:
         boxes, scores, labels = read_image(outputs, i, self.spec)
-        boxes = rescale(boxes, self.spec.transform.resized(size), size)
+        if not self.spec.standalone:
+            boxes = rescale(boxes, self.spec.transform.resized(size), size)
+        elif outputs["status"][i, 0] & Status.UNSETTLED.value:
+            self._note_bound_hit()
         return Detections(boxes, scores, labels, size, self.spec.class_names)
+
+    def _note_bound_hit(self) -> None:
+        self.bounds_hit += 1
+        if self.bounds_hit == 1:
+            log.warning(
+                "An image hit a bound of this standalone model's NMS, so some of its detections "
+                "may be missing or extra: export with a higher --nms-bounds, or without "
+                "--standalone."
+            )
 
     def _suggest_tiles(self, size: Size) -> None:
         """Once, where an image is shrunk so far that its objects may vanish."""

@@ -18,7 +18,7 @@ def run_until_settled(run: RunBatch, spec: ModelSpec) -> Arrays:
     """The batch's outputs, with the proposals settled. Most batches need just the one run."""
     outputs = run(None)
     unsettled = np.flatnonzero(outputs["status"] & Status.PROPOSALS_UNSETTLED.value)
-    if not len(unsettled):
+    if spec.standalone or not len(unsettled):
         return outputs
     suppressed = np.zeros(outputs["rpn_scores"].shape, np.int32)
     for i in unsettled:
@@ -33,12 +33,12 @@ def run_until_settled(run: RunBatch, spec: ModelSpec) -> Arrays:
 def read_image(
     outputs: Arrays, i: int, spec: ModelSpec
 ) -> tuple[Floats, Floats, NDArray[np.int64]]:
-    """Image `i`'s boxes, in resized pixels, with their scores and labels."""
+    """Image `i`'s boxes, as the graph gives them, with their scores and labels."""
     status = int(outputs["status"][i, 0])
     if status & Status.OVERFLOW.value:
         advice = "check its weights" if spec.precision == "fp32" else "export it in fp32"
         raise FrcnnError(f"The {spec.precision} network overflowed on this image: {advice}.")
-    if status & Status.DETECTIONS_UNSETTLED.value:
+    if status & Status.DETECTIONS_UNSETTLED.value and not spec.standalone:
         return select_detections(
             outputs["candidate_boxes"][i], outputs["candidate_scores"][i], spec
         )

@@ -3,6 +3,8 @@
 import hashlib
 import re
 import shlex
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,11 +15,13 @@ from google.protobuf.message import DecodeError
 
 from frcnn.core.contract import tensor_types
 from frcnn.core.errors import FrcnnError
-from frcnn.core.files import StrPath, read_bytes, read_text
+from frcnn.core.files import StrPath, is_device, read_bytes, read_text
 from frcnn.core.outputs import Kind, Output
 from frcnn.core.records import dump_record, load_record
 from frcnn.core.spec import MAX_BATCH, METADATA_KEY, ModelSpec
 
+DEEPSTREAM_KEY = "frcnn.deepstream"
+"""A graph for DeepStream has its spec under this key, since its tensors are others."""
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 ONNX_FILE = Kind(
     "a model that frcnn exported",
@@ -108,6 +112,26 @@ def info_path(engine: StrPath) -> Path:
     return Path(f"{engine}.json")
 
 
+def names_beside(model: StrPath, names: Sequence[str], force: bool) -> dict[Output, bytes]:
+    """The list of class names that goes beside a standalone model, and what it should hold."""
+    text = names_text(names)
+
+    def is_ours(path: Path) -> bool:
+        """Plain lines have no room for a mark, but ours agree with the model beside them."""
+        with suppress(FrcnnError):
+            found = read_bytes(path, 1 << 24)
+            return found == text or found == names_text(read_model(model).spec.class_names)
+        return False
+
+    kind = Kind("the class names of the model beside it", is_ours)
+    return {} if is_device(model) else {Output(Path(f"{model}.names"), kind, force): text}
+
+
+def names_text(names: Sequence[str]) -> bytes:
+    """A line for each name."""
+    return "".join(" ".join(name.splitlines()) + "\n" for name in names).encode(errors="replace")
+
+
 def read_model(path: StrPath) -> OnnxFile | EngineFile:
     return read_engine(path) if is_engine(path) else read_onnx(path)
 
@@ -124,6 +148,8 @@ def read_onnx(path: StrPath) -> OnnxFile:
     except DecodeError as error:
         raise FrcnnError(f"{path} is cut short or damaged: copy or export it again.") from error
     metadata = {entry.key: entry.value for entry in model.metadata_props}
+    if DEEPSTREAM_KEY in metadata:
+        raise FrcnnError(f"{path} is for DeepStream alone: use the model that it was made from.")
     if METADATA_KEY not in metadata:
         raise FrcnnError(
             f"{path} has no frcnn model spec, so it is cut short or another tool wrote it: "

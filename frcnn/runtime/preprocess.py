@@ -46,6 +46,16 @@ def preprocess(frame: Frame, transform: Transform) -> Floats:
     return result
 
 
+def as_bytes(frame: Frame) -> NDArray[np.uint8]:
+    """The (H, W, channels) input of a standalone graph. 16 bits are rounded to 8."""
+    pixels = frame.host_pixels()
+    if frame.bands != tuple(range(pixels.shape[2])):
+        pixels = np.stack([pixels[..., band] for band in frame.bands], -1)
+    if frame.white != 255:
+        pixels = (pixels.astype(np.uint32) + 128) // 257
+    return np.ascontiguousarray(pixels, np.uint8)
+
+
 @functools.lru_cache(maxsize=64)
 def _taps(old: int, new: int) -> tuple[Indices, Indices, Floats]:
     """For each new pixel along an axis, the two old ones around it and the second's weight."""

@@ -12,7 +12,7 @@ import onnx
 import pytest
 import torchvision
 
-from benchmarks.engines import inspect_plan
+from benchmarks.engines import inspect_plan, rewrite_as_standalone
 from frcnn import FrcnnError
 from frcnn.core.contract import output_types
 from frcnn.evaluation.gpu_rounding import detector_rounding_as_gpu
@@ -86,6 +86,8 @@ def test_resnet_50s_engine_stays_lean(tmp_path):
     assert 40 < camera.other_kernels <= 90
     assert 60 < camera.most_nodes_fused <= 130  # RoIAlign's sums, and not the boxes behind them.
     assert inspect_plan(path).activation_mb <= 150
+    rewrite_as_standalone(path)
+    assert inspect_plan(path, (480, 640)).activation_mb <= 1.1 * camera.activation_mb + 1
 
 
 def test_an_int8_engine_stays_lean_and_fused(export_demo):

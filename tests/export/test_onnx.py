@@ -127,7 +127,7 @@ def assert_cuda_kernels(path, material):
         for v in (*graph.input, *graph.value_info, *graph.output)
     }
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
-    short = {1: "f32", 10: "f16", 6: "i32", 7: "i64", 9: "b", 3: "i8"}
+    short = {1: "f32", 10: "f16", 6: "i32", 7: "i64", 9: "b", 3: "i8", 2: "u8"}
     kernels["QuantizeLinear"].append("f16")  # From opset 19, which an int8 file has.
     used = {(n.op_type, short[types[n.input[n.op_type == "Where"]]]) for n in graph.node}
     assert {(op, kind) for op, kind in used if kind not in kernels.get(op, ())} == set()

@@ -41,7 +41,7 @@ def compile_as_c(folder):
 
 
 def view(address, layout):
-    size = int(np.prod(layout.shape)) * 4
+    size = int(np.prod(layout.shape)) * np.dtype(layout.dtype).itemsize
     return np.frombuffer((ctypes.c_char * size).from_address(address), layout.dtype).reshape(
         layout.shape
     )

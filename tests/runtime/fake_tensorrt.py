@@ -1,4 +1,4 @@
-"""TensorRT for the fake GPU. Whatever the plan, its engine runs the stored demo model.
+"""TensorRT for the fake GPU. Whatever the plan, its engine runs an ONNX file on the CPU.
 
 Every name, argument and enum is checked against the installed library, so a wrong call fails.
 """
@@ -8,7 +8,7 @@ import types
 import weakref
 from types import SimpleNamespace
 
-from frcnn.core.contract import input_types, output_types, tensor_types
+from frcnn.core.contract import input_types, output_types, pixels_name, tensor_types
 from frcnn.export.engine import profile_shapes
 from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
 from frcnn.runtime.model_files import read_model
@@ -18,8 +18,8 @@ from tests.runtime.signatures import Checked, check_call, installed_library
 
 
 @functools.cache
-def _demo():
-    model = read_model(STORED_ONNX)
+def _loaded(path):
+    model = read_model(path)
     return model.spec, cpu_runner(model.data)
 
 
@@ -31,9 +31,13 @@ class FakeTensorRt(types.ModuleType):
         self.real, self.gpu = installed_library(name), gpu
         self.__version__, self.__spec__ = "10.3.0", SimpleNamespace()
         self.loads = True
-        self.profiles = profile_shapes(_demo()[0], 64)
+        self.use(STORED_ONNX)
         self.tamper = lambda outputs, suppressed: None
         self.contexts, self.configs = [], []
+
+    def use(self, path):
+        self.spec, self.run = _loaded(path)
+        self.profiles = profile_shapes(self.spec, 64)
 
     def __getattr__(self, name):
         return getattr(self.real, name)
@@ -107,14 +111,14 @@ class _Context:
         return True
 
     def work(self):
-        (spec, run), gpu = _demo(), self.trt.gpu
+        spec, run, gpu = self.trt.spec, self.trt.run, self.trt.gpu
         gpu.check_range(*self.memory)
-        batch, _, *padded = self.shapes["images"]
-        shapes = tensor_types(spec, batch, padded)
+        batch, *sides = self.shapes[pixels_name(spec)]
+        shapes = tensor_types(spec, batch, sides[:2] if spec.standalone else sides[1:])
         arrays = {name: view(self.addresses[name], shapes[name]) for name in shapes}
         for array in arrays.values():
             gpu.check_range(array.ctypes.data, array.nbytes)
         outputs = run({name: arrays[name] for name in input_types(spec)})
-        self.trt.tamper(outputs, arrays["suppressed"])
+        self.trt.tamper(outputs, arrays.get("suppressed"))
         for name in output_types(spec):
             arrays[name][...] = outputs[name]

@@ -13,7 +13,7 @@ from PIL import Image
 from frcnn.core.boxes import Floats, box_iou
 from frcnn.core.errors import FrcnnError
 from frcnn.core.records import dump_record, load_record
-from frcnn.core.spec import Size
+from frcnn.core.spec import ModelSpec, Size
 from frcnn.datasets.scenes import made_up_image
 from frcnn.media.images import load_frame
 from frcnn.runtime.backends.base import Backend
@@ -29,7 +29,10 @@ Rows = tuple[tuple[float, ...], ...]
 
 @dataclass(frozen=True)
 class Answers:
-    """The best few boxes of each stage, as (x1, y1, x2, y2, score) rows, at one image size."""
+    """The best few boxes of each stage, as (x1, y1, x2, y2, score) rows, at one image size.
+
+    A standalone graph shows only its detections, which stand in for the candidates.
+    """
 
     image_size: Size
     proposals: Rows
@@ -63,7 +66,7 @@ def make_probe(backend: Backend) -> Probe:
 
 
 def check_probe(backend: Backend, probe: Probe) -> bool:
-    """Raise if `backend` answers differently. False means that it takes none of the sizes.
+    """Raise if `backend` answers differently. False means that there was nothing to compare.
 
     Rounding may break a tie and swap some boxes for their neighbours, so half must be found.
     """
@@ -71,7 +74,7 @@ def check_probe(backend: Backend, probe: Probe) -> bool:
     usable = [
         answers
         for answers in probe.answers
-        if spec.transform.input_size(answers.image_size) in spec.input_sizes()
+        if (answers.proposals or answers.candidates) and _takes(spec, answers.image_size)
     ]
     for answers in usable:
         stages = {"proposals": answers.proposals, "scored boxes": answers.candidates}
@@ -88,6 +91,13 @@ def check_probe(backend: Backend, probe: Probe) -> bool:
     return bool(usable)
 
 
+def _takes(spec: ModelSpec, size: Size) -> bool:
+    try:
+        return max(spec.fed_size(size)) <= max(spec.largest_fed_size())
+    except FrcnnError:
+        return False
+
+
 def _best(rows: Floats) -> Rows:
     best = rows[np.argsort(-rows[:, 4], kind="stable")[:_SAMPLES]]
     return tuple(map(tuple, best.astype(float).round(4).tolist()))
@@ -100,6 +110,9 @@ def _run(backend: Backend, png: str, size: Size) -> list[Floats]:
     frame = load_frame(small.resize(size[::-1], Image.Resampling.BILINEAR), spec.transform.channels)
     prepared = [backend.prepare(frame)]
     outputs = run_until_settled(lambda suppressed: backend.run(prepared, suppressed, None), spec)
+    if spec.standalone:
+        rows = np.column_stack([outputs["boxes"][0], outputs["scores"][0]])
+        return [rows[:0], rows[: outputs["count"].item()]]
     stages = []
     for stage in ("rpn", "candidate"):
         boxes, scores = outputs[f"{stage}_boxes"].reshape(-1, 4), outputs[f"{stage}_scores"].ravel()

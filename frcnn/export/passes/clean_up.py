@@ -2,13 +2,10 @@
 
 from typing import Any
 
-from onnx import helper
-
-from frcnn.core.contract import tensor_types
 from frcnn.core.errors import FrcnnError
 from frcnn.core.spec import METADATA_KEY
 from frcnn.core.version import __version__
-from frcnn.export.graph import Graph
+from frcnn.export.graph import Graph, declare_tensors
 from frcnn.export.passes.lowering import expand_pooling
 from frcnn.runtime.graphs.editing import set_metadata
 
@@ -33,17 +30,7 @@ def clean_up(traced: Graph) -> Graph:
     set_metadata(model, {METADATA_KEY: spec.to_json()})
     expand_pooling(model, spec.target)
 
-    sizes = spec.input_sizes()
-    shapes = tensor_types(spec, 1, sizes[0])
-    for value in (*graph.input, *graph.output):
-        if value.name in shapes:
-            dims: list[int | str] = ["batch", *shapes[value.name].shape[1:]]
-            if value.name == "images" and len(sizes) > 1:
-                dims[2:] = ["height", "width"]
-            kind = value.type.tensor_type.elem_type
-            value.type.CopyFrom(helper.make_tensor_type_proto(kind, dims))
-        else:
-            value.type.tensor_type.ClearField("shape")
+    declare_tensors(graph, spec)
 
     foreign = {n.op_type for n in graph.node if n.domain or n.op_type in _DATA_DEPENDENT}
     if foreign and spec.target == "gpu":

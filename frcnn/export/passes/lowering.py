@@ -12,7 +12,6 @@ from onnxscript import ir
 from onnxscript import opset18 as op
 from torch import Tensor, nn
 
-from frcnn.core.contract import INVALID
 from frcnn.core.spec import ModelSpec, Target
 from frcnn.models.barrier import FusionBarrier
 from frcnn.models.faster_rcnn import FasterRCNN
@@ -123,7 +122,7 @@ def _top_k(scores: Any, count: int) -> Any:
 
 def _greedy_keep(boxes: Any, scores: Any, threshold: float, count: int) -> Any:
     scores = op.Unsqueeze(scores, _constant([1], np.int64))  # Each list has one class.
-    limits = (_constant([count], np.int64), _constant([threshold]), _constant([INVALID / 2]))
+    limits = (_constant([count], np.int64), _constant([threshold]), _constant([0]))
     kept = op.NonMaxSuppression(boxes, scores, *limits)
     zeros = op.Expand(_constant(0), op.Shape(scores))
     ones = op.Expand(_constant(1), op.Shape(kept, end=1))

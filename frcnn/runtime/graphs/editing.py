@@ -39,6 +39,13 @@ def keep_outputs(model: onnx.ModelProto, names: Collection[str] | None = None) -
                 del items[i]
 
 
+def rename(graph: onnx.GraphProto, new_names: Mapping[str, str]) -> None:
+    """Among the nodes. The graph's own inputs and outputs keep their names."""
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [new_names.get(name, name) for name in names]
+
+
 def weight_shapes(model: onnx.ModelProto) -> Shapes:
     return {tensor.name: tuple(tensor.dims) for tensor in model.graph.initializer}
 

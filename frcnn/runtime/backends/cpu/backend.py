@@ -2,18 +2,17 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core.boxes import Floats
 from frcnn.core.contract import Arrays, graph_inputs
 from frcnn.core.errors import FrcnnError
 from frcnn.core.spec import ModelSpec, Size
 from frcnn.media.images import Frame
 from frcnn.runtime.backends.base import Stages, timed
-from frcnn.runtime.preprocess import preprocess
+from frcnn.runtime.preprocess import as_bytes, preprocess
 
 Runner = Callable[[Arrays], Arrays]
 
@@ -33,12 +32,14 @@ class HostBackend:
     def borrow(self, array: object) -> NoReturn:
         raise FrcnnError("The image is on a GPU, and this runs on the CPU: copy it to the host.")
 
-    def prepare(self, frame: Frame) -> tuple[Floats, Size]:
+    def prepare(self, frame: Frame) -> tuple[NDArray[Any], Size]:
+        if self.spec.standalone:
+            return as_bytes(frame), frame.size
         return preprocess(frame, self.spec.transform), self.spec.transform.resized(frame.size)
 
     def run(
         self,
-        batch: Sequence[tuple[Floats, Size]],
+        batch: Sequence[tuple[NDArray[Any], Size]],
         suppressed: NDArray[np.int32] | None,
         stages: Stages | None,
     ) -> Arrays:

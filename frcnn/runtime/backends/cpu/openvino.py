@@ -6,7 +6,7 @@ from collections import deque
 from functools import cached_property
 from typing import Any
 
-from frcnn.core.contract import Arrays, input_types, output_types
+from frcnn.core.contract import Arrays, input_types, output_types, pixels_name
 from frcnn.core.errors import FrcnnError, require
 from frcnn.runtime.graphs.editing import Shape
 from frcnn.runtime.graphs.pooling import PARTS_KEY
@@ -44,7 +44,7 @@ class OpenVinoRunner:
             "INFERENCE_NUM_THREADS": threads or 0,
             "ENABLE_CPU_PINNING": False,  # Two detectors would pin themselves to the same cores.
         }
-        self._usual = input_types(model.spec)["images"].shape
+        self._usual = input_types(model.spec)[pixels_name(model.spec)].shape
         self._recent: deque[Shape] = deque(maxlen=_MEMORY)
         self._fixed: dict[Shape, Any] = {}
 
@@ -59,7 +59,7 @@ class OpenVinoRunner:
         return {name: outputs[name] for name in output_types(self._spec)}
 
     def _request_for(self, inputs: Arrays) -> Any:
-        shape = inputs["images"].shape
+        shape = inputs[pixels_name(self._spec)].shape
         self._recent.append(shape)
         if shape not in self._fixed and self._recurs(shape) and self._make_room():
             network = self._network.clone()

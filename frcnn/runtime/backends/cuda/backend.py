@@ -17,14 +17,14 @@ from numpy.typing import NDArray
 
 from frcnn.core.contract import Arrays, detail_types, result_types
 from frcnn.core.errors import FrcnnError
-from frcnn.core.spec import ModelSpec
+from frcnn.core.spec import ModelSpec, size_text
 from frcnn.media.device_arrays import DeviceArray, describe, gpu_index
 from frcnn.media.images import Frame
 from frcnn.runtime.backends.base import Stages, timed
-from frcnn.runtime.backends.cuda.buffers import Lane, NetworkBuffers
+from frcnn.runtime.backends.cuda.buffers import DeviceTensors, Lane, NetworkBuffers
 from frcnn.runtime.backends.cuda.driver import Gpu, bindings, call
 from frcnn.runtime.backends.cuda.graph_cache import GraphCache
-from frcnn.runtime.backends.cuda.kernel import Kernel, make_job
+from frcnn.runtime.backends.cuda.kernel import Job, Kernel, make_copying_job, make_job
 from frcnn.runtime.backends.cuda.network import Network
 
 _STAGES = ("upload", "preprocess", "network", "download")
@@ -79,6 +79,12 @@ class GpuBackend:
         return replace(described, stream=self._arrivals)
 
     def prepare(self, frame: Frame) -> Frame:
+        if self.spec.standalone and max(frame.size) > max(self.spec.largest_fed_size()):
+            raise FrcnnError(
+                f"On a GPU, this standalone model has room for sides of "
+                f"{self.spec.max_image_side}, and the image is {size_text(frame.size)}: build an "
+                f"engine with a larger --max-image-side."
+            )
         return frame
 
     def run(
@@ -122,31 +128,27 @@ class GpuBackend:
         suppressed: NDArray[np.int32] | None,
         stages: Stages | None,
     ) -> Arrays:
-        stream, transform, marks = self._stream, self.spec.transform, iter(self._marks)
+        stream, marks = self._stream, iter(self._marks)
 
         def mark() -> None:
             if stages is not None:
                 call("cuEventRecord", next(marks), stream)
 
-        padded = transform.input_size(batch[0].size)
-        tensors = self._buffers.tensors(len(batch), padded)
+        tensors = self._buffers.tensors(len(batch), self.spec.fed_size(batch[0].size))
         mark()
         for producer in {array.stream for array in arrays}:
             _wait_for(producer, stream, self._ready)
         self._set_suppressed(suppressed)
         mark()
-        image_bytes = 4 * transform.channels * padded[0] * padded[1]
         for i, (frame, array) in enumerate(zip(batch, arrays, strict=True)):
-            image = tensors["images"].address + i * image_bytes
-            size = tensors["sizes"].address + i * 8
-            self._kernel.launch(make_job(frame, array, transform, image, size), stream)
+            self._kernel.launch(self._job(frame, array, tensors, i), stream)
         mark()
         self._graphs.launch(tensors)
         mark()
         self._buffers.start_download(tensors, self._results, stream)
         mark()
         outputs = self._buffers.finish_download(tensors, self._results, stream)
-        if self.always_details or outputs["status"].any():
+        if self._details and (self.always_details or outputs["status"].any()):
             self._buffers.start_download(tensors, self._details, stream)
             outputs |= self._buffers.finish_download(tensors, self._details, stream)
         if stages is not None:
@@ -154,7 +156,15 @@ class GpuBackend:
                 stages[name] = stages.get(name, 0.0) + call("cuEventElapsedTime", *events)
         return outputs
 
+    def _job(self, frame: Frame, array: DeviceArray, tensors: DeviceTensors, i: int) -> Job:
+        if self.spec.standalone:
+            return make_copying_job(frame, array, tensors["image"].address_of(i))
+        image, size = (tensors[name].address_of(i) for name in ("images", "sizes"))
+        return make_job(frame, array, self.spec.transform, image, size)
+
     def _set_suppressed(self, suppressed: NDArray[np.int32] | None) -> None:
+        if self.spec.standalone:
+            return
         if suppressed is not None:
             self._suppressed_is_zero = False
             self._buffers.upload("suppressed", suppressed, self._stream)

@@ -22,8 +22,18 @@ class DeviceTensor(NamedTuple):
     type: TensorType
     is_input: bool
 
+    def address_of(self, image: int) -> int:
+        """Where that image of the batch starts."""
+        return self.address + image * _bytes(self.type) // self.type.shape[0]
+
 
 DeviceTensors = dict[str, DeviceTensor]
+
+
+def pixels_of(tensors: DeviceTensors) -> tuple[str, tuple[int, ...]]:
+    """The name and shape of the first input, from which all other shapes follow."""
+    name, tensor = next(iter(tensors.items()))
+    return name, tensor.type.shape
 
 
 def _bytes(kind: TensorType) -> int:
@@ -42,17 +52,18 @@ class NetworkBuffers:
 
     def __init__(self, gpu: Gpu, spec: ModelSpec, max_batch: int, owner: ExitStack) -> None:
         self._spec = spec
-        largest = tensor_types(spec, max_batch, max(spec.input_sizes(), key=math.prod))
+        largest = tensor_types(spec, max_batch, spec.largest_fed_size())
         self._offsets: dict[str, int] = {}
         end = 0
-        for name in (*output_types(spec), "suppressed", "sizes", "images"):
+        pixels, *other_inputs = input_types(spec)
+        for name in (*output_types(spec), *other_inputs, pixels):
             self._offsets[name] = end
             end += _aligned(_bytes(largest[name]))
         self._device = gpu.allocate(end, owner)
-        self._host = gpu.allocate_pinned(self._offsets["sizes"], owner)
+        self._host = gpu.allocate_pinned(self._offsets[pixels], owner)
 
-    def tensors(self, batch: int, padded: Size) -> DeviceTensors:
-        inputs = input_types(self._spec, batch, padded)
+    def tensors(self, batch: int, fed_size: Size) -> DeviceTensors:
+        inputs = input_types(self._spec, batch, fed_size)
         return {
             name: DeviceTensor(self._device + self._offsets[name], kind, name in inputs)
             for name, kind in (inputs | output_types(self._spec, batch)).items()

@@ -9,7 +9,7 @@ from collections import Counter
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from frcnn.runtime.backends.cuda.buffers import DeviceTensors
+from frcnn.runtime.backends.cuda.buffers import DeviceTensors, pixels_of
 from frcnn.runtime.backends.cuda.network import Graphs, Launch, Network
 
 MAX_GRAPHS = 32
@@ -36,7 +36,7 @@ class GraphCache:
 
     def launch(self, tensors: DeviceTensors) -> None:
         """Queue one run. All earlier ones must have finished."""
-        shape = tensors["images"].type.shape
+        _, shape = pixels_of(tensors)
         self._count(shape)
         if shape not in self._graphs and self._uses[shape] > 1 and self._make_room_for(shape):
             with ExitStack() as owner:

@@ -30,6 +30,7 @@ class Job(ctypes.Structure):
         ("padded", ctypes.c_int * 2),
         ("channels", ctypes.c_int),
         ("is_16_bit", ctypes.c_int),
+        ("only_copies", ctypes.c_int),
         ("gain", ctypes.c_float * 4),
         ("bias", ctypes.c_float * 4),
     )
@@ -37,20 +38,27 @@ class Job(ctypes.Structure):
 
 def make_job(frame: Frame, on_gpu: DeviceArray, transform: Transform, image: int, size: int) -> Job:
     """The kernel's argument. It writes the network's inputs at the addresses `image` and `size`."""
-    band_stride = on_gpu.strides[2] if len(on_gpu.strides) == 3 else 0
+    job = make_copying_job(frame, on_gpu, image)
     resized = transform.resized(frame.size)
+    job.size, job.resized, job.padded = size, resized, transform.padded(resized)
+    job.gain, job.bias = _normalisation(transform, frame.white)
+    job.only_copies = False
+    return job
+
+
+def make_copying_job(frame: Frame, on_gpu: DeviceArray, image: int) -> Job:
+    """For a standalone graph, which wants the frame's own bytes at the address `image`."""
+    band_stride = on_gpu.strides[2] if len(on_gpu.strides) == 3 else 0
     return Job(
-        on_gpu.address,
-        image,
-        size,
-        on_gpu.strides[:2],
-        tuple(band * band_stride for band in frame.bands),
-        frame.size,
-        resized,
-        transform.padded(resized),
-        transform.channels,
-        frame.white > 255,
-        *_normalisation(transform, frame.white),
+        pixels=on_gpu.address,
+        image=image,
+        strides=on_gpu.strides[:2],
+        band_offsets=tuple(band * band_stride for band in frame.bands),
+        original=frame.size,
+        padded=frame.size,
+        channels=len(frame.bands),
+        is_16_bit=frame.white > 255,
+        only_copies=True,
     )
 
 

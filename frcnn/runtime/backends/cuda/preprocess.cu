@@ -10,11 +10,12 @@
 // kernel.py lays out the same fields.
 typedef struct {
     const unsigned char *pixels;
-    float *image;  // (channels, padded_height, padded_width)
-    int *size;     // receives (resized_height, resized_width)
+    void *image;  // float (channels, padded_height, padded_width), unless only_copies
+    int *size;    // receives (resized_height, resized_width)
     long long row_stride, column_stride, band_offsets[4];  // in bytes
     int height, width, resized_height, resized_width, padded_height, padded_width;
     int channels, is_16_bit;
+    int only_copies;  // for a standalone graph: image is uint8 (height, width, channels)
     float gain[4], bias[4];
 } Job;
 
@@ -47,7 +48,15 @@ FUNCTION float down_column(const Job *job, Taps y, int column, int channel) {
     return blend(a, b, y.weight);
 }
 
-FUNCTION void write_pixel(const Job *job, int row, int column) {
+FUNCTION void copy_pixel(const Job *job, int row, int column) {
+    unsigned char *pixel = (unsigned char *)job->image + (row * job->width + column) * job->channels;
+    for (int c = 0; c < 4 && c < job->channels; c++) {
+        int value = (int)sample(job, row, column, c);
+        pixel[c] = job->is_16_bit ? (value + 128) / 257 : value;
+    }
+}
+
+FUNCTION void resize_pixel(const Job *job, int row, int column) {
     int inside = row < job->resized_height && column < job->resized_width;
     Taps y = taps(row, job->height, job->resized_height);
     Taps x = taps(column, job->width, job->resized_width);
@@ -57,12 +66,16 @@ FUNCTION void write_pixel(const Job *job, int row, int column) {
             float left = down_column(job, y, x.first, c), right = down_column(job, y, x.second, c);
             value = blend(left, right, x.weight) * job->gain[c] + job->bias[c];
         }
-        job->image[(c * job->padded_height + row) * job->padded_width + column] = value;
+        ((float *)job->image)[(c * job->padded_height + row) * job->padded_width + column] = value;
     }
     if (row == 0 && column == 0) {
         job->size[0] = job->resized_height;
         job->size[1] = job->resized_width;
     }
+}
+
+FUNCTION void write_pixel(const Job *job, int row, int column) {
+    job->only_copies ? copy_pixel(job, row, column) : resize_pixel(job, row, column);
 }
 
 #ifdef __CUDACC__

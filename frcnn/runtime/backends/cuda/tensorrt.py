@@ -9,7 +9,7 @@ from typing import Any
 
 from frcnn.core.errors import FrcnnError, install_hint, require
 from frcnn.core.files import CacheEntry
-from frcnn.runtime.backends.cuda.buffers import DeviceTensors
+from frcnn.runtime.backends.cuda.buffers import DeviceTensors, pixels_of
 from frcnn.runtime.backends.cuda.driver import Gpu
 from frcnn.runtime.backends.cuda.network import Graphs, Launch, Network
 from frcnn.runtime.model_files import EngineFile, how_to_rebuild
@@ -133,7 +133,7 @@ class TensorRtNetwork:
         return self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
 
     def _bind(self, context: Any, tensors: DeviceTensors) -> None:
-        profile = self._profile_for(tensors["images"].type.shape)
+        profile = self._profile_for(*pixels_of(tensors))
         if context.active_optimization_profile != profile:
             chosen = context.set_optimization_profile_async(profile, self._stream)
             self._check(chosen, f"choose profile {profile}")
@@ -143,9 +143,9 @@ class TensorRtNetwork:
             self._check(context.set_tensor_address(name, address), f"bind {name}")
         context.set_device_memory(self._activations, self._activation_bytes)
 
-    def _profile_for(self, shape: tuple[int, ...]) -> int:
+    def _profile_for(self, name: str, shape: tuple[int, ...]) -> int:
         for profile in range(self._engine.num_optimization_profiles):
-            smallest, _, largest = self._engine.get_tensor_profile_shape("images", profile)
+            smallest, _, largest = self._engine.get_tensor_profile_shape(name, profile)
             if all(smallest[axis] <= side <= largest[axis] for axis, side in enumerate(shape)):
                 return profile
         raise FrcnnError(f"The engine takes no input of shape {shape}: build it again.")
