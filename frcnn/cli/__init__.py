@@ -97,6 +97,8 @@ def main() -> None:
     warnings.filterwarnings("ignore", module="PIL")
 
 
-_COMMANDS = "export build predict verify benchmark eval slim tune train anchors triton info"
+_COMMANDS = (
+    "export build predict verify benchmark eval slim tune train anchors triton deepstream info"
+)
 for _name in _COMMANDS.split():
     main.add_command(importlib.import_module(f"frcnn.cli.{_name}").command)
