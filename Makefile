@@ -4,7 +4,7 @@ OLD_PYTHON ?= python3.10
 BIN = .venv/bin
 DEMO = out/demo
 
-.PHONY: benchmark demo test lint test-triton test-jetpack
+.PHONY: benchmark demo test lint test-triton test-jetpack test-examples
 
 define environment
 	$(1) -m venv $(@D)
@@ -28,6 +28,21 @@ endef
 .venv-jetpack/ready: pyproject.toml
 	$(call environment,$(OLD_PYTHON),--editable ".[cpu]" "numpy==1.26.*" "cuda-bindings<13" nvidia-cuda-nvrtc-cu12 \
 		"tensorrt-cu12-bindings==10.3.0" "onnxruntime==1.20.*" pytest)
+
+.venv-cpp/ready:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge \
+		"onnxruntime-cpp=*=*cpu" "libopencv=4.*=headless*"
+	touch $@
+
+out/cpp/detect: .venv-cpp/ready examples/cpp/*
+	cmake -S examples/cpp -B $(@D) -DCMAKE_PREFIX_PATH=$(CURDIR)/.venv-cpp \
+		-DCMAKE_BUILD_RPATH=$(CURDIR)/.venv-cpp/lib -DCMAKE_EXE_LINKER_FLAGS=-L$(CURDIR)/.venv-cpp/lib \
+		-DCMAKE_CXX_FLAGS="-Wall -Wextra -Werror"
+	cmake --build $(@D)
+
+examples/node/node_modules: examples/node/package.json
+	cd examples/node && npm install --no-audit --no-fund
+	touch $@
 
 demo: .venv/demo
 	$(BIN)/python -m frcnn.datasets.scenes $(DEMO)/photos
@@ -57,3 +72,7 @@ test-triton: .venv-triton/ready
 # The runtime, with no torch, on the Python, NumPy, ONNX Runtime and bindings of JetPack 6.
 test-jetpack: .venv-jetpack/ready
 	.venv-jetpack/bin/pytest tests/media tests/runtime tests/jobs
+
+# Needs micromamba, CMake, a C++ compiler and Node.
+test-examples: .venv/dev out/cpp/detect examples/node/node_modules
+	$(BIN)/pytest -m examples tests/test_examples.py

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-triton, test-jetpack]
+        target: [lint, test, test-triton, test-jetpack, test-examples]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -23,4 +23,6 @@ jobs:
           python-version: |
             3.10
             3.11
+      - if: matrix.target == 'test-examples'
+        uses: mamba-org/setup-micromamba@v2
       - run: make ${{ matrix.target }}
