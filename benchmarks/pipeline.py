@@ -5,6 +5,7 @@ python -m benchmarks.pipeline --help
 
 import contextlib
 import copy
+import dataclasses
 import itertools
 import json
 import os
@@ -20,13 +21,17 @@ from typing import Any
 
 import click
 import numpy as np
+import onnx
 from PIL import Image
 
 from frcnn import Detector
 from frcnn.cli import options
-from frcnn.evaluation.latency import percentiles
+from frcnn.evaluation.latency import percentiles, time_calls, warm_up
+from frcnn.export.graph import Graph
+from frcnn.export.passes.standalone import make_standalone
 from frcnn.media.images import load_frame
 from frcnn.media.inputs import find_images
+from frcnn.runtime.model_files import read_onnx
 
 model_and_images = options.stack(
     click.argument("model"), click.argument("images", type=options.PATH)
@@ -101,6 +106,31 @@ def stream(model: str, images: Path, count: int) -> None:
 
 
 @main.command()
+@model_and_images
+@click.option("--seconds", default=4.0, show_default=True, help="For each size and backend.")
+def standalone(model: str, images: Path, seconds: float) -> None:
+    """A --target cpu file against its standalone form, taking turns on each photo."""
+    file = read_onnx(model)
+    wrapped = make_standalone(Graph(onnx.load_from_string(file.data), file.spec))
+    data = wrapped.proto.SerializeToString()
+    files = (file, dataclasses.replace(file, data=data, spec=wrapped.spec))
+    pictures = [load_frame(path).to_pil() for path in find_images(images)[:3]]
+    for device in ("cpu:onnxruntime", "cpu:openvino"):
+        detectors = [Detector(each, device) for each in files]
+        for size in ((640, 480), (1920, 1080), (3840, 2160)):
+            photos = [np.array(picture.resize(size)) for picture in pictures]
+            for detector in detectors:
+                warm_up(detector.predict, photos)
+            pairs, deadline = [], time.perf_counter() + seconds
+            while time.perf_counter() < deadline:
+                for photo in photos:
+                    pairs.append([time_calls(x.predict, [photo], 0, 1)[0] for x in detectors])
+            ours, alone = np.median(pairs, 0).round(1)
+            ratio = round(statistics.median(b / a for a, b in pairs), 3)
+            report(device=device, size=size, runtime_ms=ours, standalone_ms=alone, ratio=ratio)
+
+
+@main.command()
 @click.argument("model")
 @click.option("--device", default="auto")
 def memory(model: str, device: str) -> None:
@@ -136,7 +166,7 @@ def triton(model: str, images: Path) -> None:
     ]
     with tempfile.TemporaryDirectory() as folder, Detector(model) as detector:
         write_repository(model, repository := Path(folder, "repository"))
-        with serve(repository, Path(folder)) as address, ThreadPoolExecutor(8) as pool:
+        with serve(repository, Path(folder)) as (address, _), ThreadPoolExecutor(8) as pool:
             client = grpc.InferenceServerClient(address)
 
             def timed(image: bytes) -> float:

@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image
 
 from frcnn import Detector
 from frcnn.core.spec import METADATA_KEY
-from tests.helpers import STORED, STORED_ONNX, run, scene, stored_repository
+from tests.helpers import ROOT, STORED, STORED_ONNX, run, scene, stored_repository
 
 NAMES = ['a "quoted" }\nname', "гайка", "import os"]
 
@@ -27,7 +28,7 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def address(model, tmp_path_factory):
+def addresses(model, tmp_path_factory):
     if not importlib.util.find_spec("pytriton"):
         pytest.skip("nvidia-pytriton is not installed")
     from tests.serving.triton import serve
@@ -59,7 +60,7 @@ def test_no_text_of_the_users_reaches_the_config(model, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["frcnn"]
 
 
-def test_200_requests_from_8_clients_give_predicts_results(address, model, photos):
+def test_200_requests_from_8_clients_give_predicts_results(addresses, model, photos):
     from tests.serving.triton import ask, grpc
 
     images = [jpeg(scene(seed, size)) for seed, size in enumerate([(480, 640), (500, 333)] * 4)]
@@ -67,7 +68,7 @@ def test_200_requests_from_8_clients_give_predicts_results(address, model, photo
     expected = Detector(model, "cpu").predict_batch(images[:9])
 
     def client(first):
-        with grpc.InferenceServerClient(address) as connection:
+        with grpc.InferenceServerClient(addresses[0]) as connection:
             for i in (number % len(images) for number in range(first, 200, 8)):
                 if i >= len(expected):
                     with pytest.raises(grpc.InferenceServerException, match="known image format"):
@@ -83,17 +84,28 @@ def test_200_requests_from_8_clients_give_predicts_results(address, model, photo
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(client, range(8)))
-    with grpc.InferenceServerClient(address) as connection:
+    with grpc.InferenceServerClient(addresses[0]) as connection:
         assert ask(connection, *images[7:9]).as_numpy("count").tolist() == [[len(expected[7])], [0]]
         counts = connection.get_inference_statistics("frcnn").model_stats[0]
     assert counts.execution_count < 200
 
 
-@pytest.mark.usefixtures("address")
+@pytest.mark.usefixtures("addresses")
 def test_a_repository_from_the_first_release_still_serves(tmp_path, detector):
     from tests.serving.triton import ask, grpc, serve
 
     image = (STORED / "belt.png").read_bytes()
     with serve(stored_repository(tmp_path), tmp_path) as listening:
-        boxes = ask(grpc.InferenceServerClient(listening), image).as_numpy("boxes")[0]
+        boxes = ask(grpc.InferenceServerClient(listening[0]), image).as_numpy("boxes")[0]
     np.testing.assert_allclose(boxes, detector.predict(image, 0.5).boxes, atol=1e-3)
+
+
+def test_the_manuals_http_request_gives_predicts_results(addresses, model, tmp_path, monkeypatch):
+    manual = (ROOT / "docs/serving.md").read_text(encoding="utf-8")
+    recipe = re.search(r"(?s)```python notest\n(import json.*?)```", manual)[1]
+    (tmp_path / "photo.jpg").write_bytes(image := jpeg(scene()))
+    monkeypatch.chdir(tmp_path)
+    exec(recipe.replace("127.0.0.1:8000", addresses[1]), names := {})
+    expected = Detector(model, "cpu").predict(image)
+    np.testing.assert_allclose(names["found"]["boxes"], expected.boxes.ravel(), atol=0.01)
+    assert names["found"]["names"] == list(expected.names)

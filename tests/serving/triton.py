@@ -17,13 +17,13 @@ from tritonclient import grpc
 
 @contextlib.contextmanager
 def serve(repository, scratch):
-    """Yields the server's gRPC address."""
+    """Yields the server's gRPC address, and its HTTP one."""
     home = Path(importlib.util.find_spec("pytriton").origin).with_name("tritonserver")
     backends = shutil.copytree(home / "backends", scratch / "backends")
     stub = home / "python_backend_stubs/{}.{}/triton_python_backend_stub".format(*sys.version_info)
     shutil.copy(stub, backends / "python")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        port, http_port = a.getsockname()[1], b.getsockname()[1]
     libraries = [
         sysconfig.get_config_var("LIBDIR"),
         *map(str, home.parent.parent.glob("*triton*.libs")),
@@ -40,7 +40,8 @@ def serve(repository, scratch):
         backends,
     ]
     command += [
-        "--allow-http=false",
+        "--http-address=127.0.0.1",
+        f"--http-port={http_port}",
         "--allow-metrics=false",
         "--grpc-address=127.0.0.1",
         f"--grpc-port={port}",
@@ -49,11 +50,11 @@ def serve(repository, scratch):
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + 60
-            while "Started GRPC" not in (text := Path(log.name).read_text()):
+            while "Started HTTP" not in (text := Path(log.name).read_text()):
                 assert server.poll() is None, text
                 assert time.monotonic() < deadline, text
                 time.sleep(0.1)
-            yield f"127.0.0.1:{port}"
+            yield f"127.0.0.1:{port}", f"127.0.0.1:{http_port}"
         finally:
             server.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
