@@ -12,17 +12,32 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
 CLASS_NAMES = ("washer", "nut", "bolt")
+KEYPOINT_NAMES = ("centre", "head", "tip")
 _METALS = ((190, 195, 200), (205, 170, 85), (150, 155, 170), (200, 130, 90), (225, 225, 225))
 _SPRITE = 128  # Parts are drawn at this size and then scaled, which smooths their edges.
 
 
 @dataclass(frozen=True)
 class Scene:
-    """An RGB image, its boxes (float32 xyxy pixels) and their labels, counted from 1."""
+    """An RGB image, its boxes (float32 xyxy pixels) and their labels, counted from 1.
+
+    `keypoints` (n, 3, 3) are x, y and whether the part has that point: only a bolt has all three.
+    """
 
     image: Image.Image
     boxes: NDArray[np.float32]
     labels: NDArray[np.int64]
+    keypoints: NDArray[np.float32]
+    parts: tuple[Image.Image, ...]
+
+    @property
+    def masks(self) -> NDArray[np.bool_]:
+        """(n, height, width): the pixels of each part that no later one hides."""
+        owners = Image.new("L", self.image.size)
+        corners = self.boxes[:, :2].astype(int).tolist()
+        for number, (part, (x, y)) in enumerate(zip(self.parts, corners, strict=True), 1):
+            owners.paste(number, (x, y), Image.fromarray(np.asarray(part)[..., 3] >= 128))
+        return np.asarray(np.asarray(owners) == np.arange(1, len(self.parts) + 1)[:, None, None])
 
 
 def make_scene(seed: int, size: tuple[int, int] = (480, 640)) -> Scene:
@@ -31,10 +46,10 @@ def make_scene(seed: int, size: tuple[int, int] = (480, 640)) -> Scene:
     height, width = size
     image = _belt(rng, size)
     boxes: list[tuple[int, int, int, int]] = []
-    labels = []
+    labels, keypoints, parts = [], [], []
     for _ in range(rng.integers(4, 15)):
         label = int(rng.integers(len(CLASS_NAMES))) + 1
-        part = _part(rng, CLASS_NAMES[label - 1], min(size))
+        part, points = _part(rng, CLASS_NAMES[label - 1], min(size))
         x = int(rng.integers(width - part.width))
         y = int(rng.integers(height - part.height))
         box = (x, y, x + part.width, y + part.height)
@@ -45,8 +60,16 @@ def make_scene(seed: int, size: tuple[int, int] = (480, 640)) -> Scene:
         image.paste(part, (x, y), part)
         boxes.append(box)
         labels.append(label)
+        keypoints.append(points + np.array([x, y, 0]))
+        parts.append(part)
     image = image.filter(ImageFilter.GaussianBlur(rng.uniform(0, 0.8)))
-    return Scene(image, np.array(boxes, np.float32), np.array(labels, np.int64))
+    return Scene(
+        image,
+        np.array(boxes, np.float32),
+        np.array(labels, np.int64),
+        np.array(keypoints, np.float32),
+        tuple(parts),
+    )
 
 
 def made_up_image(seed: int, size: tuple[int, int], channels: int) -> NDArray[np.uint8]:
@@ -65,7 +88,10 @@ def _belt(rng: np.random.Generator, size: tuple[int, int]) -> Image.Image:
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
-def _part(rng: np.random.Generator, name: str, short_side: int) -> Image.Image:
+def _part(
+    rng: np.random.Generator, name: str, short_side: int
+) -> tuple[Image.Image, NDArray[np.float64]]:
+    """An RGBA picture of it, and its keypoints in that picture."""
     metal = np.array(_METALS[rng.integers(len(_METALS))]) * rng.uniform(0.75, 1.05)
     face, edge = (tuple(int(c) for c in metal * shade) for shade in (1.0, 0.6))
     sprite = Image.new("RGBA", (_SPRITE, _SPRITE))
@@ -86,9 +112,14 @@ def _part(rng: np.random.Generator, name: str, short_side: int) -> Image.Image:
             draw.circle(centre, 60, face, edge, 3)
         draw.circle(centre, hole, (0, 0, 0, 0), edge, 3)
     side = int(short_side * rng.uniform(0.09, 0.26) * (1.6 if name == "bolt" else 1))
-    sprite = sprite.rotate(rng.uniform(0, 360), Image.Resampling.BILINEAR)
+    degrees = rng.uniform(0, 360)
+    sprite = sprite.rotate(degrees, Image.Resampling.BILINEAR)
     sprite = sprite.resize((side, side), Image.Resampling.BILINEAR)
-    return sprite.crop(sprite.getbbox())
+    box = sprite.getbbox()
+    assert box
+    direction = np.array([np.cos(np.radians(degrees)), -np.sin(np.radians(degrees))])
+    points = (centre + np.outer((0, -49, 54), direction)) * side / _SPRITE - box[:2]
+    return sprite.crop(box), np.column_stack([points, (True, name == "bolt", name == "bolt")])
 
 
 def _hides(a: tuple[int, int, int, int], b: tuple[int, int, int, int]) -> bool:
