@@ -90,18 +90,20 @@ def export_demo(tmp_path_factory, photos):
     from filelock import FileLock
 
     from frcnn.export import export_onnx
-    from frcnn.sources.demo import demo
+    from tests.heads.models import with_heads
 
     base = tmp_path_factory.getbasetemp()
     folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 
-    def export(precision="fp32", target="gpu", *, standalone=False):
-        path = folder / f"demo-{precision}-{target}{'-standalone' * standalone}.onnx"
+    def export(precision="fp32", target="gpu", *, standalone=False, heads=False):
+        path = (
+            folder / f"demo-{precision}-{target}{'-standalone' * standalone}{'-heads' * heads}.onnx"
+        )
         with FileLock(f"{path}.lock"):
             if not path.exists():
                 images = photos if precision == "int8" else None
                 export_onnx(
-                    demo(),
+                    with_heads(*("mask", "keypoint") * heads),
                     path,
                     CLASS_NAMES,
                     precision=precision,

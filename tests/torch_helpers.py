@@ -37,6 +37,10 @@ def enliven(model, channels=3):
         predictor.cls_score: 2,
         predictor.bbox_pred: 0.5,
     }
+    if model.roi_heads.has_mask():
+        spreads[model.roi_heads.mask_predictor.mask_fcn_logits] = 3
+    if model.roi_heads.has_keypoint():
+        spreads[model.roi_heads.keypoint_predictor.kps_score_lowres] = 3
 
     def rescale(layer, inputs, output):
         gain = spreads[layer] / output.std()

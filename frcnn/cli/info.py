@@ -53,6 +53,8 @@ def _model(path: Path) -> tuple[Any, dict[str, Any]]:
         "Proposals": f"{spec.proposals.top_n}, from {spec.levels} maps of {spec.level_top_n}",
         "Detections": f"up to {found.top_n}, scoring above {found.score_threshold:g}",
         "NMS": f"at an IoU of {found.nms_threshold:g}",
+        "Masks": spec.masks and f"from maps of {size_text(spec.masks.size)}",
+        "Keypoints": spec.keypoints and spec.keypoints.count,
         "Classes": ", ".join(spec.class_names),
     }
 

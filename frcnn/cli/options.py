@@ -152,6 +152,7 @@ def _option_for(setting: dataclasses.Field[Any]) -> Callable[[Any], Any]:
 source = stack(
     click.option("--arch", metavar="NAME", help="Start from a stock torchvision model's settings."),
     click.option("--classes", metavar="A,B,C|FILE", help="Names, without the background."),
+    click.option("--boxes-only", is_flag=True, help="Leave out any mask or keypoint head."),
     *map(_option_for, dataclasses.fields(Settings)),
     click.option(
         "--weights-key", metavar="KEY", help="Which weights, if a checkpoint has several."
@@ -167,17 +168,20 @@ def overrides_from(options: dict[str, Any]) -> Overrides:
     return given | turned_off
 
 
-def reading_from(options: dict[str, Any]) -> "Reading":
+def reading_from(options: dict[str, Any], *, with_shapes: bool = False) -> "Reading":
     """Takes the `dataset` options out of `options`."""
     from frcnn.datasets import Reading
 
-    return Reading(**{name: options.pop(name) for name in vars(Reading())})
+    names = ("images", "rescale_labels", "labels_are")
+    return Reading(**{name: options.pop(name) for name in names}, with_shapes=with_shapes)
 
 
-def open_dataset(path: Path, split: str | None, options: dict[str, Any]) -> "Dataset":
+def open_dataset(
+    path: Path, split: str | None, options: dict[str, Any], *, with_shapes: bool = False
+) -> "Dataset":
     from frcnn.datasets import load_dataset
 
-    return load_dataset(path, split, reading_from(options))
+    return load_dataset(path, split, reading_from(options, with_shapes=with_shapes))
 
 
 def open_source(name: str, options: dict[str, Any]) -> "Source":
@@ -192,6 +196,7 @@ def open_source(name: str, options: dict[str, Any]) -> "Source":
         arch=options["arch"],
         class_names=classes,
         weights_key=options["weights_key"],
+        boxes_only=options["boxes_only"],
     )
 
 

@@ -62,7 +62,10 @@ def command(
     device: str,
     **settings: Any,
 ) -> None:
-    """Train a model on a VOC, COCO or YOLO dataset. It runs under torchrun too."""
+    """Train a model on a VOC, COCO or YOLO dataset. It runs under torchrun too.
+
+    It learns boxes only: no masks or keypoints.
+    """
     if init and (backbone or backbone_weights):
         raise click.UsageError("--init brings its own backbone.")
     for module in ("torchvision", "matplotlib"):

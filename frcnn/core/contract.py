@@ -43,8 +43,17 @@ def input_types(spec: ModelSpec, batch: int = 1, size: Size | None = None) -> di
     return {
         "images": TensorType((batch, spec.transform.channels, height, width), np.float32),
         "sizes": TensorType((batch, 2), np.int32),
-        "suppressed": TensorType((batch, spec.levels, spec.level_top_n), np.int32),
-    }
+    } | veto_types(spec, batch)
+
+
+def veto_types(spec: ModelSpec, batch: int = 1) -> dict[str, TensorType]:
+    """The inputs that are zero, unless the host has finished an NMS and marks what that dropped."""
+    if spec.standalone:
+        return {}
+    shapes = {"suppressed": (batch, spec.levels, spec.level_top_n)}
+    if spec.has_maps:
+        shapes["suppressed_candidates"] = (batch, spec.proposals.top_n, len(spec.class_names))
+    return {name: TensorType(shape, np.int32) for name, shape in shapes.items()}
 
 
 def result_types(spec: ModelSpec, batch: int = 1) -> dict[str, TensorType]:
@@ -57,6 +66,16 @@ def result_types(spec: ModelSpec, batch: int = 1) -> dict[str, TensorType]:
         "count": TensorType((batch, 1), np.int32),
         "status": TensorType((batch, 1), np.int32),
     }
+
+
+def map_types(spec: ModelSpec, batch: int = 1) -> dict[str, TensorType]:
+    """The heads' maps. The host reads only the rows that hold a detection."""
+    found, shapes = (batch, spec.detections.top_n), {}
+    if spec.masks:
+        shapes["masks"] = TensorType((*found, *spec.masks.size), np.float32)
+    if points := spec.keypoints:
+        shapes["keypoint_maps"] = TensorType((*found, points.count, *points.size), np.float32)
+    return shapes
 
 
 def detail_types(spec: ModelSpec, batch: int = 1) -> dict[str, TensorType]:
@@ -74,7 +93,7 @@ def detail_types(spec: ModelSpec, batch: int = 1) -> dict[str, TensorType]:
 
 
 def output_types(spec: ModelSpec, batch: int = 1) -> dict[str, TensorType]:
-    return result_types(spec, batch) | detail_types(spec, batch)
+    return result_types(spec, batch) | map_types(spec, batch) | detail_types(spec, batch)
 
 
 def tensor_types(
@@ -86,17 +105,12 @@ def tensor_types(
 def graph_inputs(
     spec: ModelSpec,
     batch: Sequence[tuple[NDArray[Any], Size]],
-    suppressed: NDArray[np.int32] | None = None,
+    vetoes: Arrays | None = None,
 ) -> Arrays:
     """The inputs, in order, from pre-processed images and their sizes before padding."""
     images, sizes = zip(*batch, strict=True)
     pixels = np.stack(images) if len(images) > 1 else images[0][None]
     if spec.standalone:
         return {"image": pixels}
-    if suppressed is None:
-        suppressed = np.zeros((len(batch), spec.levels, spec.level_top_n), np.int32)
-    return {
-        "images": pixels,
-        "sizes": np.array(sizes, np.int32),
-        "suppressed": suppressed,
-    }
+    zeros = {name: np.zeros(*kind) for name, kind in veto_types(spec, len(batch)).items()}
+    return {"images": pixels, "sizes": np.array(sizes, np.int32)} | zeros | (vetoes or {})

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from frcnn.core.errors import FrcnnError, require
+from frcnn.core.masks import Masks
 from frcnn.core.spec import Size
 
 if TYPE_CHECKING:
@@ -31,6 +32,9 @@ class Detections:
 
     `boxes` is float32 (n, 4), xyxy in the upright original image's pixels. `labels` are the
     model's own ids, counted from 1. `image_size` is (height, width).
+
+    `masks[i]` is a boolean (height, width) array, and `keypoints` is float32 (n, K, 3): x, y and
+    score. Each is None if the model has no such head.
     """
 
     boxes: NDArray[np.float32]
@@ -38,24 +42,31 @@ class Detections:
     labels: NDArray[np.int64]
     image_size: Size
     class_names: tuple[str, ...] = field(repr=False)
+    masks: Masks | None = None
+    keypoints: NDArray[np.float32] | None = None
 
     @property
     def names(self) -> Names:
         return Names(self.class_names[label - 1] for label in self.labels.tolist())
 
     def draw(self, image: Any, **options: Any) -> "Image.Image":
-        """`frcnn.draw(image, self)`: an upright RGB copy of the image, with these boxes on it."""
+        """`frcnn.draw(image, self)`: an upright RGB copy of the image, with these on it."""
         import frcnn  # Drawing builds on this package, so it is reached by its public name.
 
         return frcnn.draw(image, self, **options)
 
     def to_supervision(self) -> Any:
-        """As `supervision.Detections`. `class_id` counts from 0, as its datasets' classes do."""
+        """As `supervision.Detections`. `class_id` counts from 0, as its datasets' classes do.
+
+        It holds masks as whole images, and keypoints in `data`.
+        """
+        points = {} if self.keypoints is None else {"keypoints": self.keypoints.copy()}
         return require("supervision", "supervision").Detections(
             xyxy=self.boxes.copy(),
+            mask=None if self.masks is None else np.array(self.masks),
             confidence=self.scores.copy(),
             class_id=self.labels - 1,
-            data={"class_name": np.array(self.names, str)},
+            data={"class_name": np.array(self.names, str), **points},
         )
 
     def __len__(self) -> int:
@@ -69,6 +80,6 @@ class Detections:
                 f"np.isin(found.names, ['nut', 'bolt'])."
             )
         index = np.atleast_1d(np.arange(len(self))[which])
-        return replace(
-            self, boxes=self.boxes[index], scores=self.scores[index], labels=self.labels[index]
-        )
+        columns = ("boxes", "scores", "labels", "masks", "keypoints")
+        present = {name: x for name in columns if (x := getattr(self, name)) is not None}
+        return replace(self, **{name: values[index] for name, values in present.items()})

@@ -49,6 +49,8 @@ class Settings:
     drop_levels: int | None = _setting(None, "count", "Leave out this many of the finest maps.")
     canonical_scale: float = _setting(224, "count", "The RoI side that pools from stride 16.")
     sampling_ratio: int = _setting(2, "count", "RoIAlign's samples along a bin's side.")
+    mask_pool_size: int | None = _setting(None, "count", "The side of the mask head's input.")
+    keypoint_pool_size: int | None = _setting(None, "count", "That of the keypoint head's.")
     level_proposals: int = _setting(1000, "count", "Boxes from each map, before NMS.")
     proposals: int = _setting(1000, "count", "Proposals an image, after NMS.")
     rpn_score_threshold: float = _setting(0.0, "fraction", "Drop proposals under this.")

@@ -11,6 +11,7 @@ Size = tuple[int, int]
 """(height, width) in pixels."""
 Precision = Literal["fp32", "fp16", "int8"]
 Target = Literal["gpu", "cpu"]
+Pasting = Literal["resized", "sampled"]
 
 METADATA_KEY = "frcnn.spec"
 MAX_SIDE = 8192
@@ -21,6 +22,7 @@ MAX_TOP_K = 3840
 """TensorRT's limit on TopK, and so ours on proposals and detections."""
 MAX_BATCH = 64
 MAX_NMS_BOUNDS = 16
+_MAX_MAP_SIDE = 512
 
 
 def size_text(size: Size) -> str:
@@ -124,6 +126,22 @@ class Selection:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MaskMaps:
+    """The small map that a mask head gives for each box. `frcnn.core.masks` has the rules."""
+
+    size: Size
+    pasting: Pasting = "resized"
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeypointMaps:
+    """The `count` heat maps that a keypoint head gives for each box."""
+
+    size: Size
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """Travels with every exported model.
 
@@ -148,6 +166,8 @@ class ModelSpec:
     """Whether the graph takes the picture itself, and gives boxes in its pixels."""
     max_image_side: int = 4096
     """The longest side of a picture for which a standalone graph has room on a GPU."""
+    masks: MaskMaps | None = None
+    keypoints: KeypointMaps | None = None
 
     def __post_init__(self) -> None:
         if not 1 <= self.level_top_n <= MAX_TOP_K:
@@ -162,12 +182,24 @@ class ModelSpec:
                 f"nms_bounds must be a whole number from 1 to {MAX_NMS_BOUNDS}, got "
                 f"{self.nms_bounds!r:.20}."
             )
+        sides = [side for head in (self.masks, self.keypoints) if head for side in head.size]
+        sides += [self.keypoints.count] if self.keypoints else []
+        if not all(1 <= side <= _MAX_MAP_SIDE for side in sides):
+            raise FrcnnError(
+                f"The sides of a head's maps, and its number of keypoints, must be from 1 to "
+                f"{_MAX_MAP_SIDE}, got {sides}."
+            )
         if not 1 <= self.max_image_side <= MAX_IMAGE_SIDE:
             raise FrcnnError(
                 f"The longest side must be from 1 to {MAX_IMAGE_SIDE}, got {self.max_image_side}."
             )
         if self.image_size and min(self.image_size) < 1:
             raise FrcnnError(f"The image size must be positive, got {size_text(self.image_size)}.")
+
+    @property
+    def has_maps(self) -> bool:
+        """Whether some head gives a map for each detection."""
+        return bool(self.masks or self.keypoints)
 
     def input_size(self, original: Size) -> Size:
         """The padded size for an image, which must be the camera's if there is one."""

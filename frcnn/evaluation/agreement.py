@@ -9,6 +9,7 @@ from PIL import Image
 
 from frcnn.core.boxes import box_iou
 from frcnn.core.detections import Detections
+from frcnn.core.masks import difference
 from frcnn.core.spec import Precision
 from frcnn.media.drawing import CONFIDENT, captioned, draw, mark, side_by_side
 from frcnn.media.images import ImageLike, load_frame
@@ -24,18 +25,23 @@ class Rule:
     """A pair has one label, this much overlap and scores this close.
 
     Only detections that reach `counted_from`, and their partners, count towards the share.
+    Where both sides have masks, those differ in at most `max_mask_gap` of their union. Keypoints
+    lie within a pixel. With a `keypoint_reach`, which is a share of the box's diagonal, only the
+    strongest is judged: rounding moves those that the model cannot see anywhere.
     """
 
     min_iou: float
     max_score_gap: float
     min_share: float
     counted_from: float
+    max_mask_gap: float = 1.0
+    keypoint_reach: float | None = None
 
 
 RULES: dict[Precision, Rule] = {
-    "fp32": Rule(0.99, 0.001, 0.99, 0.0),
-    "fp16": Rule(0.9, 0.05, 0.95, 0.5),
-    "int8": Rule(0.5, 0.15, 0.85, 0.5),
+    "fp32": Rule(0.99, 0.001, 0.99, 0.0, max_mask_gap=0.01),
+    "fp16": Rule(0.9, 0.05, 0.95, 0.5, max_mask_gap=0.15, keypoint_reach=0.05),
+    "int8": Rule(0.5, 0.15, 0.85, 0.5, max_mask_gap=0.5, keypoint_reach=0.2),
 }
 
 
@@ -68,7 +74,7 @@ def compare(expected: Detections, found: Detections, rule: Rule) -> Comparison:
     partners: dict[int, int] = {}
     taken: set[int] = set()
     for i, j in np.argwhere(allowed)[np.argsort(-iou[allowed], kind="stable")].tolist():
-        if i not in partners and j not in taken:
+        if i not in partners and j not in taken and _shapes_agree(expected[i], found[j], rule):
             partners[i] = j
             taken.add(j)
     rows, columns = np.array(list(partners.items()), np.intp).reshape(-1, 2).T
@@ -86,6 +92,21 @@ def compare(expected: Detections, found: Detections, rule: Rule) -> Comparison:
     )
 
 
+def _shapes_agree(a: Detections, b: Detections, rule: Rule) -> bool:
+    """Whether two single detections have the same mask and keypoints."""
+    if a.masks and b.masks and difference(a.masks.patch(0), b.masks.patch(0)) > rule.max_mask_gap:
+        return False
+    if a.keypoints is None or b.keypoints is None:
+        return True
+    if a.keypoints.shape != b.keypoints.shape:
+        return False
+    gaps = np.abs(a.keypoints - b.keypoints)[0, :, :2].max(1)
+    if rule.keypoint_reach is None:
+        return bool(gaps.max() <= 1)
+    diagonal = np.hypot(*(a.boxes[0, 2:] - a.boxes[0, :2]))
+    return bool(gaps[a.keypoints[0, :, 2].argmax()] <= 1 + rule.keypoint_reach * diagonal)
+
+
 @dataclass
 class Agreement:
     """The comparisons of many images, summed, with the worst few kept."""
@@ -97,11 +118,18 @@ class Agreement:
     counted: int = 0
     lowest_iou: float = 1.0
     largest_score_gap: float = 0.0
+    also_compared: str = ""
     worst: list[tuple[ImageLike, Comparison]] = field(default_factory=list)
 
     def add(self, image: ImageLike, expected: Detections, found: Detections) -> None:
         result = compare(expected, found, self.rule)
         self.images += 1
+        both = (
+            x
+            for x in ("masks", "keypoints")
+            if all(getattr(side, x) is not None for side in (expected, found))
+        )
+        self.also_compared = " and ".join(both) or self.also_compared
         self.pairs += result.pairs
         self.counted += result.counted
         self.lowest_iou = min(self.lowest_iou, result.lowest_iou)
@@ -125,8 +153,9 @@ class Agreement:
             return (
                 f"There are no detections{scoring} in {images} on either side: that proves nothing"
             )
+        shapes = f", with their {self.also_compared}," if self.also_compared else ""
         return (
-            f"{self.pairs} of {self.counted} detections{scoring} match in {images} "
+            f"{self.pairs} of {self.counted} detections{scoring}{shapes} match in {images} "
             f"({self.share:.1%}; {self.rule.min_share:.0%} must)"
         )
 

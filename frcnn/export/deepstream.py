@@ -6,6 +6,7 @@ the stock TensorFlow SSD parser reads.
 """
 
 import hashlib
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,14 @@ from frcnn.core.spec import METADATA_KEY, ModelSpec, Size
 from frcnn.export.checks.probe import PROBE_KEY
 from frcnn.export.graph import Graph, fixed_to_camera
 from frcnn.export.passes.standalone import make_standalone
-from frcnn.runtime.graphs.editing import Builder, metadata_of, rename, set_metadata, set_nodes
+from frcnn.runtime.graphs.editing import (
+    Builder,
+    keep_outputs,
+    metadata_of,
+    rename,
+    set_metadata,
+    set_nodes,
+)
 from frcnn.runtime.model_files import (
     DEEPSTREAM_KEY,
     ONNX_FILE,
@@ -60,6 +68,7 @@ custom-lib-path=/opt/nvidia/deepstream/deepstream/lib/libnvds_infercustomparser.
 [class-attrs-all]
 pre-cluster-threshold={conf}
 """
+log = logging.getLogger(__name__)
 
 
 def write_deepstream(
@@ -81,6 +90,8 @@ def write_deepstream(
     check_batch(batch)
     thresholds_for(spec, conf)
     graph = Graph(onnx.load_from_string(file.data), spec).with_spec(spec)
+    if spec.has_maps:
+        log.info("The parser reads boxes only, so the mask or keypoint head is left out.")
     graph = graph if spec.standalone else make_standalone(graph)
     data = _for_nvinfer(graph, batch).SerializeToString()
     # Named after the graph, so that an earlier graph's engine is never run with these labels.
@@ -153,6 +164,7 @@ def _for_nvinfer(standalone: Graph, batch: int) -> onnx.ModelProto:
     graph.input.append(declared("frames", [spec.transform.channels, height, width]))
     graph.output.extend(declared(name, shape) for name, (_, shape) in outputs.items())
     graph.output.append(declared("status", [1], TensorProto.INT32))
+    keep_outputs(model)
     set_metadata(model, {METADATA_KEY: None, PROBE_KEY: None, DEEPSTREAM_KEY: spec.to_json()})
     return model
 

@@ -31,17 +31,19 @@ def export_onnx(
     precision: Precision = "fp32",
     target: Target = "gpu",
     image_size: Size | None = None,
+    boxes_only: bool = False,
     standalone: bool = False,
     nms_bounds: int = 1,
     calibration: Images | None = None,
     check: Images | None = None,
     force: bool = False,
 ) -> ModelSpec:
-    """Write a torchvision Faster R-CNN to one ONNX file. `model` itself is left as it is.
+    """Write a torchvision detector to one ONNX file. `model` itself is left as it is.
 
     `class_names` leave out the background. `image_size` (height, width) fixes the graph to one
     camera. A `standalone` graph takes the picture itself, and has its class names beside it.
     `nms_bounds` multiplies the work that NMS may do on a GPU. int8 needs `calibration` images.
+    `boxes_only` leaves out any mask or keypoint head.
 
     Nothing is written unless the graph's raw outputs match the model's, and its detections too on
     the `check` images. Images are a file, a folder, a text file of paths, or a list of anything
@@ -50,7 +52,9 @@ def export_onnx(
     output = onnx_output(path, force)
     with torch.random.fork_rng([]):
         export = Export(
-            source=model if isinstance(model, Source) else from_torchvision(model, class_names),
+            source=model
+            if isinstance(model, Source)
+            else from_torchvision(model, class_names, boxes_only=boxes_only),
             precision=precision,
             target=target,
             image_size=image_size and (int(image_size[0]), int(image_size[1])),

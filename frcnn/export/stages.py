@@ -24,7 +24,7 @@ from frcnn.export.passes.calibration import calibrate
 from frcnn.export.passes.channels_last import stay_channels_last
 from frcnn.export.passes.clean_up import clean_up
 from frcnn.export.passes.lowering import lower
-from frcnn.export.passes.shapes import measure_shapes
+from frcnn.export.passes.shapes import measure_shapes, with_usual_rows
 from frcnn.export.passes.standalone import make_standalone
 from frcnn.export.passes.trace import trace
 from frcnn.export.passes.winograd import use_winograd
@@ -77,7 +77,8 @@ def rewrite_for_cpu(graph: Graph, export: Export) -> Graph:
         return graph
     inputs = made_up_inputs(graph.spec, 1, graph.spec.typical_input_size())
     shapes, result = measure_shapes(graph.proto, ("Conv", "Add"), inputs), graph.copy()
-    use_winograd(result.proto, shapes)
+    rows = max(graph.spec.detections.top_n // 2, 1)
+    use_winograd(result.proto, with_usual_rows(graph.proto, shapes, rows))
     stay_channels_last(result.proto, shapes)
     return result
 

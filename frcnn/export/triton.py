@@ -19,7 +19,7 @@ from frcnn.runtime.model_files import (
     info_path,
     read_model,
 )
-from frcnn.runtime.serving import OUTPUTS, SETTINGS_FILE
+from frcnn.runtime.serving import SETTINGS_FILE, Outputs, served_outputs
 
 _MODEL_PY = "from frcnn.runtime.serving import TritonPythonModel\n"
 _SCRIPT = Kind("the script that frcnn writes", lambda path: read_text(path) == _MODEL_PY)
@@ -64,13 +64,14 @@ def write_repository(
     folder = Path(repository) / name
     version, file = folder / "1", "model.engine" if is_engine else "model.onnx"
     settings = {"model": file, "device": device, "conf": conf}
+    outputs = served_outputs(masks=bool(loaded.spec.masks), keypoints=bool(loaded.spec.keypoints))
     # In this order, so that Triton finds no settings or config for files that are not there yet.
     contents = {
         Output(version / file, ENGINE if is_engine else ONNX_FILE, force): read_bytes(model),
         Output(version / "model.py", _SCRIPT, force): _MODEL_PY.encode(),
         Output(version / SETTINGS_FILE, _SETTINGS, force): json.dumps(settings).encode(),
         Output(folder / "config.pbtxt", _CONFIG, force): _config(
-            name, max_batch, instances, place
+            name, max_batch, instances, place, outputs
         ).encode(),
     }
     if is_engine:
@@ -85,17 +86,17 @@ def write_repository(
     return folder
 
 
-def _config(name: str, max_batch: int, instances: int, place: str) -> str:
-    outputs = (
+def _config(name: str, max_batch: int, instances: int, place: str, outputs: Outputs) -> str:
+    declared = (
         f'output {{ name: "{output}" data_type: {kind} dims: {dims} }}'
-        for output, (kind, dims) in OUTPUTS.items()
+        for output, (kind, dims) in outputs.items()
     )
     lines = (
         f'name: "{name}"',
         'backend: "python"',
         f"max_batch_size: {max_batch}",
         'input { name: "image" data_type: TYPE_STRING dims: [1] }',
-        *outputs,
+        *declared,
         "dynamic_batching {}",
         f"instance_group {{ count: {instances} {place} }}",
     )
@@ -107,4 +108,6 @@ def _is_unedited(config: str) -> bool:
     if not varying:
         return False
     name, max_batch, instances, place = varying.groups()
-    return config == _config(name, int(max_batch), int(instances), place) and "\n" not in place
+    outputs = served_outputs(masks='"masks" data' in config, keypoints='"keypoints" data' in config)
+    written = _config(name, int(max_batch), int(instances), place, outputs)
+    return config == written and "\n" not in place

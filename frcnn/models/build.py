@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +12,10 @@ from torch import Tensor, nn
 from frcnn.core.boxes import cell_anchors
 from frcnn.core.errors import FrcnnError, first_line
 from frcnn.core.settings import Overrides, deal_sizes
-from frcnn.core.spec import ModelSpec, Selection, Size, Transform
+from frcnn.core.spec import KeypointMaps, MaskMaps, ModelSpec, Selection, Size, Transform
 from frcnn.models.anchors import Anchors
 from frcnn.models.batch_norm import batch_norms
-from frcnn.models.design import Design, Layers
+from frcnn.models.design import MAP_KINDS, Design, Layers, PoolRule
 from frcnn.models.faster_rcnn import FasterRCNN, named_maps
 from frcnn.models.roi_align import Pooling, RoIAlign
 from frcnn.models.roi_heads import RoIHeads
@@ -24,7 +25,9 @@ from frcnn.models.rpn import RegionProposalNetwork
 @torch.no_grad()
 def build_model(layers: Layers, design: Design) -> FasterRCNN:
     """A model in evaluation mode. It shares `layers`, unless the design changes their eps."""
-    layers = _with_norm_eps(Layers(*(layer.eval() for layer in layers)), design.settings.norm_eps)
+    for layer in layers.present().values():
+        layer.eval()
+    layers = _with_norm_eps(layers, design.settings.norm_eps)
     transform = make_transform(design, layers.backbone)
     size = transform.input_size(transform.photo_size())
     device = next(layers.rpn_head.parameters()).device
@@ -36,8 +39,13 @@ def build_model(layers: Layers, design: Design) -> FasterRCNN:
     if dropped >= len(all_maps):
         raise FrcnnError(f"Cannot drop {dropped} of the model's {len(all_maps)} feature maps.")
     maps = dict(list(all_maps.items())[dropped:])
-    pool = RoIAlign(_pooling(design, maps, size))
-    classes = _class_count(layers, list(maps.values())[pool.maps[0]], design.pooled_size)
+    pool = RoIAlign(_pooling("box", design.pool_rule(), maps, size))
+    feature = list(maps.values())[pool.maps[0]]
+    classes = _class_count(layers, feature, design.pooled_size)
+    map_pools = {
+        kind: RoIAlign(_pooling(kind, design.pool_rule(kind), maps, size))
+        for kind in layers.map_kinds
+    }
 
     proposals = min(settings.proposals, settings.level_proposals * len(maps))
     spec = ModelSpec(
@@ -56,18 +64,29 @@ def build_model(layers: Layers, design: Design) -> FasterRCNN:
             nms_threshold=float(settings.nms_threshold),
             top_n=min(settings.max_detections, proposals * classes),
         ),
+        **_map_specs(layers, design, feature, classes),
     )
     assert design.cell_anchors
     anchors = Anchors(torch.stack(design.cell_anchors[dropped:]))
     rpn = RegionProposalNetwork(
         layers.rpn_head, anchors, design.rpn_coder, spec.proposals, min_side=design.rpn_min_side
     )
-    heads = RoIHeads(pool, layers.box_head, layers.box_predictor, design.box_coder, spec)
+    heads = RoIHeads(layers, pool, map_pools, design.box_coder, spec)
     return FasterRCNN(layers.backbone, rpn, heads, design, spec).to(device).eval()
 
 
 def with_settings(model: FasterRCNN, overrides: Overrides) -> FasterRCNN:
     return build_model(model.layers, model.design.with_settings(overrides))
+
+
+def without_maps(model: FasterRCNN) -> FasterRCNN:
+    """The model with no mask or keypoint head."""
+    heads = {f"{kind}_{part}": None for kind in MAP_KINDS for part in ("head", "predictor")}
+    design, shapes = model.design, model.design.original_shapes
+    if shapes:
+        kept = {name: x for name, x in shapes.items() if name.split(".")[1] not in heads}
+        design = replace(design, original_shapes=kept)
+    return build_model(model.layers._replace(**heads), design)  # type: ignore[arg-type]
 
 
 def make_transform(design: Design, backbone: nn.Module | None = None) -> Transform:
@@ -89,10 +108,10 @@ def make_transform(design: Design, backbone: nn.Module | None = None) -> Transfo
 
 
 def _with_norm_eps(layers: Layers, eps: float | None) -> Layers:
-    if eps is None or all(norm.eps == eps for norm in batch_norms(*layers)):
+    if eps is None or all(norm.eps == eps for norm in batch_norms(*layers.present().values())):
         return layers
     layers = copy.deepcopy(layers)
-    for norm in batch_norms(*layers):
+    for norm in batch_norms(*layers.present().values()):
         norm.eps = eps
     return layers
 
@@ -130,27 +149,27 @@ def _with_anchors(design: Design, rpn_head: nn.Module, maps: Sequence[Tensor]) -
     return replace(design, settings=replace(settings, anchor_sizes=sizes), cell_anchors=cells)
 
 
-def _pooling(design: Design, maps: dict[str, Tensor], size: Size) -> Pooling:
-    samples = design.settings.sampling_ratio
+def _pooling(kind: str, rule: PoolRule, maps: dict[str, Tensor], size: Size) -> Pooling:
+    samples = rule.sampling_ratio
     if samples < 1:
         raise FrcnnError(
-            f"box_roi_pool has sampling_ratio={samples}, which makes the work depend "
+            f"{kind}_roi_pool has sampling_ratio={samples}, which makes the work depend "
             f"on each box's size: frcnn needs a fixed one, such as torchvision's default of 2."
         )
-    used = {i: x for i, (name, x) in enumerate(maps.items()) if name in design.pooled_maps}
+    used = {i: x for i, (name, x) in enumerate(maps.items()) if name in rule.maps}
     scales = tuple(2.0 ** round(math.log2(x.shape[-2] / size[0])) for x in used.values())
     if not used or scales[0] < scales[-1]:
         raise FrcnnError(
-            f"box_roi_pool's featmap_names {list(design.pooled_maps)} must name some of the "
+            f"{kind}_roi_pool's featmap_names {list(rule.maps)} must name some of the "
             f"backbone's maps {list(maps)}, and those must come finest first."
         )
     return Pooling(
         maps=tuple(used),
         scales=scales,
-        output_size=design.pooled_size,
+        output_size=rule.size,
         sampling_ratio=samples,
-        canonical_scale=design.settings.canonical_scale,
-        canonical_level=design.canonical_level,
+        canonical_scale=rule.canonical_scale,
+        canonical_level=rule.canonical_level,
     )
 
 
@@ -169,6 +188,31 @@ def _class_count(layers: Layers, feature: Tensor, pooled_size: Size) -> int:
             f"expected the background and at least one class, with four deltas for each."
         )
     return int(logits.shape[1]) - 1
+
+
+def _map_specs(layers: Layers, design: Design, feature: Tensor, classes: int) -> dict[str, Any]:
+    """The spec's fields for the heads, from what they give."""
+    specs: dict[str, Any] = {}
+    for kind in layers.map_kinds:
+        head, predictor = (layers.present()[f"{kind}_{part}"] for part in ("head", "predictor"))
+        pooled = feature.new_zeros(2, feature.shape[1], *design.pool_rule(kind).size)
+        try:
+            _, channels, height, width = predictor(head(pooled)).shape
+        except Exception as error:
+            raise FrcnnError(
+                f"The {kind} head fails on pooled features of shape {tuple(pooled.shape[1:])}: "
+                f"{first_line(error)}. --boxes-only leaves it out."
+            ) from error
+        if kind == "keypoint":
+            specs["keypoints"] = KeypointMaps(size=(height, width), count=channels)
+        elif channels <= classes:
+            raise FrcnnError(
+                f"The mask predictor has {channels} channels, and needs {classes + 1}, for the "
+                f"classes and the background. --boxes-only leaves it out."
+            )
+        else:
+            specs["masks"] = MaskMaps(size=(height, width), pasting=design.mask_pasting)
+    return specs
 
 
 def _class_names(names: Sequence[str] | None, classes: int) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from frcnn.models.rpn import RegionProposalNetwork
 
 
 class Outputs(NamedTuple):
-    """The graph's outputs (`frcnn.core.contract`), then raw values that an export checks."""
+    """The graph's outputs (`frcnn.core.contract`), and raw values that an export checks."""
 
     boxes: Tensor
     scores: Tensor
@@ -34,6 +34,8 @@ class Outputs(NamedTuple):
     proposals: Tensor
     class_logits: Tensor
     box_deltas: Tensor
+    masks: Tensor | None = None
+    keypoint_maps: Tensor | None = None
 
 
 def named_maps(backbone: nn.Module, images: Tensor) -> dict[str, Tensor]:
@@ -64,12 +66,12 @@ class FasterRCNN(nn.Module):
 
     @property
     def layers(self) -> Layers:
-        heads = self.roi_heads
-        return Layers(self.backbone, self.rpn.head, heads.box_head, heads.box_predictor)
+        heads = (getattr(self.roi_heads, name) for name in Layers._fields[2:])
+        return Layers(self.backbone, self.rpn.head, *heads)
 
     def copy_sharing_layers(self) -> "FasterRCNN":
         """A copy in which all between the learned layers may be changed."""
-        return copy.deepcopy(self, {id(layer): layer for layer in self.layers})
+        return copy.deepcopy(self, {id(layer): layer for layer in self.layers.present().values()})
 
     def note_training_sizes(self, sizes: Iterable[Size]) -> None:
         """Records the one in the middle, by area, so that a far larger picture can be noticed."""
@@ -82,15 +84,27 @@ class FasterRCNN(nn.Module):
         maps = named_maps(self.backbone, images.half() if half else images)
         return list(maps.values())[self.design.settings.drop_levels :]
 
-    def forward(self, images: Tensor, sizes: Tensor, suppressed: Tensor) -> Outputs:
+    def forward(
+        self,
+        images: Tensor,
+        sizes: Tensor,
+        suppressed: Tensor,
+        suppressed_candidates: Tensor | None = None,
+    ) -> Outputs:
         """Detect in (N, channels, H, W) `images`, whose `sizes` (N, 2) leave out the padding.
 
-        `suppressed` (N, L, K) is non-zero for RPN candidates that NMS is known to drop.
+        `suppressed` (N, L, K) is non-zero for the RPN's boxes that NMS is known to drop, and
+        `suppressed_candidates` (N, R, C) for the box head's.
         """
-        return self.detect(self.features(images), images, sizes, suppressed)
+        return self.detect(self.features(images), images, sizes, suppressed, suppressed_candidates)
 
     def detect(
-        self, features: Sequence[Tensor], images: Tensor, sizes: Tensor, suppressed: Tensor
+        self,
+        features: Sequence[Tensor],
+        images: Tensor,
+        sizes: Tensor,
+        suppressed: Tensor,
+        suppressed_candidates: Tensor | None = None,
     ) -> Outputs:
         """All that comes after the backbone."""
         grids = measure(features)
@@ -103,7 +117,10 @@ class FasterRCNN(nn.Module):
 
         logits, deltas = self.roi_heads(features, grids, proposals)
         boxes, scores = self.roi_heads.candidates(logits, deltas, proposals, sizes)
-        found = self.roi_heads.select(boxes, scores)
+        valid = scores > self.spec.detections.score_threshold
+        if suppressed_candidates is not None:
+            valid = valid & (suppressed_candidates == 0)
+        found = self.roi_heads.select(boxes, torch.where(valid, scores, INVALID))
 
         status = (
             proposals.unsettled.int() * Status.PROPOSALS_UNSETTLED.value
@@ -122,4 +139,5 @@ class FasterRCNN(nn.Module):
             proposals.boxes,
             logits,
             deltas,
+            **self.roi_heads.maps(features, grids, found),
         )

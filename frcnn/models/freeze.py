@@ -32,7 +32,7 @@ def freeze(model: FasterRCNN, precision: Precision) -> FasterRCNN:
         weight.copy_(columns.permute(0, 2, 3, 1).flatten(1).clone())
         heads.channels_last = True
     if precision == "fp16":
-        for layer in frozen.layers:
+        for layer in frozen.layers.present().values():
             _to_half(layer)
     frozen.spec = replace(frozen.spec, precision=precision)
     return frozen
@@ -47,6 +47,7 @@ def with_fixed_shapes(model: FasterRCNN) -> FasterRCNN:
     fixed.rpn.rank = ParallelRanking()
     final = FixedRoundsNms(detections.nms_threshold, times * DETECTION_NMS_ROUNDS, dtype)
     fixed.roi_heads.nms = BoundedFinalNms(detections, final, min(times * NMS_CANDIDATES, MAX_TOP_K))
+    fixed.roi_heads.rows.skips = False
     return fixed
 
 

@@ -1,6 +1,6 @@
-"""The second stage: from proposals to a fixed number of detections."""
+"""The second stage: from proposals to a fixed number of detections, and their heads' maps."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from frcnn.core.contract import INVALID, OVERFLOWED
 from frcnn.core.spec import ModelSpec
 from frcnn.models.boxes import BoxCoder, clip_boxes, has_sides
+from frcnn.models.design import Layers, MapKind
 from frcnn.models.final_nms import Chosen, ExactFinalNms
 from frcnn.models.roi_align import RoIAlign
+from frcnn.models.rows import Rows
 from frcnn.models.rpn import Proposals
 
 MIN_SIDE = 1e-2
@@ -27,29 +29,34 @@ class Found(NamedTuple):
     overflowed: Tensor
 
 
-def flat_boxes(proposals: Proposals) -> tuple[Tensor, Tensor]:
-    """All N·R boxes, and the image that each is in."""
-    batch, count = proposals.valid.shape
-    image = torch.arange(batch, device=proposals.valid.device)[:, None].expand(batch, count)
-    return proposals.boxes.flatten(0, 1), image.flatten()
+def flat_boxes(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """The (N, R, 4) boxes as one list, and the image that each is in."""
+    batch, count, _ = boxes.shape
+    image = torch.arange(batch, device=boxes.device)[:, None].expand(batch, count)
+    return boxes.flatten(0, 1), image.flatten()
 
 
 class RoIHeads(nn.Module):
     def __init__(
         self,
+        layers: Layers,
         pool: RoIAlign,
-        box_head: nn.Module,
-        box_predictor: nn.Module,
+        map_pools: Mapping[MapKind, RoIAlign],
         coder: BoxCoder,
         spec: ModelSpec,
     ) -> None:
         super().__init__()
         self.pool = pool
-        self.box_head = box_head
-        self.box_predictor = box_predictor
+        self.box_head = layers.box_head
+        self.box_predictor = layers.box_predictor
+        self.mask_head = layers.mask_head
+        self.mask_predictor = layers.mask_predictor
+        self.keypoint_head = layers.keypoint_head
+        self.keypoint_predictor = layers.keypoint_predictor
+        self.map_pools = nn.ModuleDict(map_pools)  # type: ignore[arg-type]
+        self.rows = Rows()
         self.coder = coder
-        self.selection = spec.detections
-        self.nms: nn.Module = ExactFinalNms(self.selection)
+        self.nms: nn.Module = ExactFinalNms(spec.detections)
         self.channels_last = False
         """Whether `box_head` takes (RoIs, height, width, F), as the pool gives them."""
 
@@ -58,7 +65,7 @@ class RoIHeads(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Class logits (N, R, C + 1) and deltas (N, R, C + 1, 4)."""
         shape = proposals.valid.shape
-        logits, deltas = self.classify(features, grids, *flat_boxes(proposals))
+        logits, deltas = self.classify(features, grids, *flat_boxes(proposals.boxes))
         return logits.unflatten(0, shape), deltas.unflatten(0, shape)
 
     def classify(
@@ -82,8 +89,7 @@ class RoIHeads(nn.Module):
         return boxes, torch.where(is_number, torch.where(valid, scores, INVALID), OVERFLOWED)
 
     def select(self, boxes: Tensor, scores: Tensor) -> Found:
-        """The score threshold, NMS within each class, and then the best of all."""
-        scores = torch.where(scores > self.selection.score_threshold, scores, INVALID)
+        """NMS within each class, and then the best of all."""
         chosen: Chosen = self.nms(boxes, scores)
         valid = (chosen.scores > INVALID).int()
         return Found(
@@ -94,3 +100,39 @@ class RoIHeads(nn.Module):
             chosen.unsettled,
             chosen.scores[:, :1] == OVERFLOWED,
         )
+
+    def maps(self, features: Sequence[Tensor], grids: Tensor, found: Found) -> dict[str, Tensor]:
+        """Each head's maps for the detections, under its output's name."""
+        if not self.map_pools:
+            return {}
+        (boxes, image), labels = flat_boxes(found.boxes), found.labels.flatten()
+        valid = found.labels > 0
+
+        def masks(rows: Tensor) -> Tensor:
+            logits = self.map_logits("mask", features, grids, boxes[rows], image[rows])
+            return own_channel(logits, labels.index_select(0, rows)).float().sigmoid()
+
+        def keypoints(rows: Tensor) -> Tensor:
+            return self.map_logits("keypoint", features, grids, boxes[rows], image[rows]).float()
+
+        heads = {"mask": ("masks", masks), "keypoint": ("keypoint_maps", keypoints)}
+        return {heads[kind][0]: self.rows(valid, heads[kind][1]) for kind in self.map_pools}
+
+    def map_logits(
+        self, kind: MapKind, features: Sequence[Tensor], grids: Tensor, boxes: Tensor, image: Tensor
+    ) -> Tensor:
+        """For V boxes, a map for each class and the background, or for each keypoint."""
+        pooled = self.map_pools[kind](features, grids, boxes, image).permute(0, 3, 1, 2)
+        return self.run_head(kind, pooled)
+
+    def run_head(self, kind: MapKind, pooled: Tensor) -> Tensor:
+        head, predictor = (self.get_submodule(f"{kind}_{part}") for part in ("head", "predictor"))
+        logits: Tensor = predictor(head(pooled))
+        return logits
+
+
+def own_channel(logits: Tensor, labels: Tensor) -> Tensor:
+    """From (V, C + 1, height, width), each row's map for its label."""
+    count, channels = logits.shape[:2]
+    first = torch.arange(count, device=labels.device) * channels
+    return logits.flatten(0, 1).index_select(0, first + labels)

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
-from frcnn.core.boxes import Floats, rescale
+from frcnn.core.boxes import Floats
 from frcnn.core.choosing import Conf, thresholds_for
 from frcnn.core.contract import Arrays, Status
 from frcnn.core.detections import Detections
@@ -25,7 +25,7 @@ from frcnn.media.images import ENCODED, Croppable, ImageLike, is_tensor, load_fr
 from frcnn.media.origins import Origin
 from frcnn.runtime.backends.base import Backend, Stages, timed, usable_cores
 from frcnn.runtime.backends.choose import open_backend
-from frcnn.runtime.finish_nms import read_image, run_until_settled
+from frcnn.runtime.finish_nms import read_detections, run_until_settled
 from frcnn.runtime.model_files import EngineFile, OnnxFile, read_model
 from frcnn.runtime.pipeline import OnConsumersThread, Steps, run_in_order
 from frcnn.runtime.tiles import Tiling, join_tiles
@@ -290,17 +290,12 @@ class Detector:
 
     def _run(self, batch: Sequence[_Prepared], stages: Stages | None) -> Arrays:
         data = [prepared.data for prepared in batch]
-        return run_until_settled(
-            lambda suppressed: self.backend.run(data, suppressed, stages), self.spec
-        )
+        return run_until_settled(lambda vetoes: self.backend.run(data, vetoes, stages), self.spec)
 
     def _detections(self, outputs: Arrays, i: int, size: Size) -> Detections:
-        boxes, scores, labels = read_image(outputs, i, self.spec)
-        if not self.spec.standalone:
-            boxes = rescale(boxes, self.spec.transform.resized(size), size)
-        elif outputs["status"][i, 0] & Status.UNSETTLED.value:
+        if self.spec.standalone and outputs["status"][i, 0] & Status.UNSETTLED.value:
             self._note_bound_hit()
-        return Detections(boxes, scores, labels, size, self.spec.class_names)
+        return read_detections(outputs, i, self.spec, size)
 
     def _note_bound_hit(self) -> None:
         self.bounds_hit += 1

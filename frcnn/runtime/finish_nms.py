@@ -1,48 +1,88 @@
-"""Gets torchvision's answer from a graph whose NMS has bounds, by finishing it on the host."""
+"""Turns a graph's outputs into detections, and finishes on the host any NMS that hit a bound."""
 
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from frcnn.core.boxes import Floats, greedy_nms
-from frcnn.core.contract import INVALID, Arrays, Status
+from frcnn.core.boxes import Floats, greedy_nms, rescale
+from frcnn.core.contract import INVALID, Arrays, Status, map_types, veto_types
+from frcnn.core.detections import Detections
 from frcnn.core.errors import FrcnnError
-from frcnn.core.spec import ModelSpec
+from frcnn.core.keypoints import find_keypoints
+from frcnn.core.masks import Masks
+from frcnn.core.spec import ModelSpec, Size
 
-RunBatch = Callable[[NDArray[np.int32] | None], Arrays]
-"""Runs one batch with this `suppressed` input, or with zeros."""
+Indices = NDArray[np.int64]
+RunBatch = Callable[[Arrays | None], Arrays]
+"""Runs one batch with these of the contract's vetoes, and zeros for the others."""
 
 
 def run_until_settled(run: RunBatch, spec: ModelSpec) -> Arrays:
-    """The batch's outputs, with the proposals settled. Most batches need just the one run."""
+    """The batch's outputs, with the proposals settled. Most batches need just the one run.
+
+    If there are heads, the detections are settled too, since only the graph can give their maps.
+    No two of an NMS's survivors overlap, so the graph's own then settles in its first round.
+    """
     outputs = run(None)
-    unsettled = np.flatnonzero(outputs["status"] & Status.PROPOSALS_UNSETTLED.value)
-    if spec.standalone or not len(unsettled):
-        return outputs
-    suppressed = np.zeros(outputs["rpn_scores"].shape, np.int32)
-    for i in unsettled:
-        boxes, scores = outputs["rpn_boxes"][i], outputs["rpn_scores"][i]
-        kept = greedy_nms(boxes, scores, spec.proposals.nms_threshold, spec.proposals.top_n)
-        # No two survivors overlap, so the graph's NMS now settles in its first round.
-        suppressed[i] = 1
-        suppressed[i].flat[kept] = 0
-    return run(suppressed)
+    vetoes: Arrays = {}
+    for name, flag, survivors in (
+        ("suppressed", Status.PROPOSALS_UNSETTLED, _kept_proposals),
+        ("suppressed_candidates", Status.DETECTIONS_UNSETTLED, _kept_candidates),
+    ):
+        unsettled = np.flatnonzero(outputs["status"] & flag.value)
+        if len(unsettled) and (kind := veto_types(spec, len(outputs["status"])).get(name)):
+            veto = np.zeros(*kind)
+            for i in unsettled.tolist():
+                veto[i] = 1
+                veto[i][survivors(outputs, i, spec)] = 0
+            vetoes = vetoes | {name: veto}
+            outputs = run(vetoes)
+    return outputs
 
 
-def read_image(
+def _kept_proposals(outputs: Arrays, i: int, spec: ModelSpec) -> tuple[Indices, Indices]:
+    """Their levels and rows."""
+    boxes, scores = outputs["rpn_boxes"][i], outputs["rpn_scores"][i]
+    kept = greedy_nms(boxes, scores, spec.proposals.nms_threshold, spec.proposals.top_n)
+    return np.divmod(kept, scores.shape[1])
+
+
+def _kept_candidates(outputs: Arrays, i: int, spec: ModelSpec) -> tuple[Indices, Indices]:
+    return _final_nms(outputs["candidate_boxes"][i], outputs["candidate_scores"][i], spec)
+
+
+def read_detections(outputs: Arrays, i: int, spec: ModelSpec, size: Size) -> Detections:
+    """Those of image `i`, in the pixels of the original, which has that `size`."""
+    boxes, scores, labels = _read_image(outputs, i, spec)
+    resized, masks, keypoints = spec.transform.resized(size), None, None
+    if spec.standalone:
+        # Rounded, so that a box on the picture's edge comes back to the very edge.
+        inner = rescale(boxes, size, resized).round(3)
+    else:
+        inner, boxes = boxes, rescale(boxes, resized, size)
+    if spec.masks:
+        masks = Masks.from_maps(outputs["masks"][i, : len(boxes)], boxes, size, spec.masks.pasting)
+    if spec.keypoints:
+        keypoints = find_keypoints(outputs["keypoint_maps"][i, : len(boxes)], inner)
+        keypoints[..., :2] *= rescale(np.ones(4, np.float32), resized, size)[:2]
+    return Detections(boxes, scores, labels, size, spec.class_names, masks, keypoints)
+
+
+def _read_image(
     outputs: Arrays, i: int, spec: ModelSpec
 ) -> tuple[Floats, Floats, NDArray[np.int64]]:
     """Image `i`'s boxes, as the graph gives them, with their scores and labels."""
     status = int(outputs["status"][i, 0])
-    if status & Status.OVERFLOW.value:
+    count = int(outputs["count"][i, 0])
+    maps = (outputs[name][i, :count] for name in map_types(spec))
+    if status & Status.OVERFLOW.value or not all(np.isfinite(x.sum()) for x in maps):
         advice = "check its weights" if spec.precision == "fp32" else "export it in fp32"
         raise FrcnnError(f"The {spec.precision} network overflowed on this image: {advice}.")
-    if status & Status.DETECTIONS_UNSETTLED.value and not spec.standalone:
+    if status & Status.DETECTIONS_UNSETTLED.value and not (spec.standalone or spec.has_maps):
         return select_detections(
             outputs["candidate_boxes"][i], outputs["candidate_scores"][i], spec
         )
-    count = int(outputs["count"][i, 0])
     labels = outputs["labels"][i, :count].astype(np.int64)
     return outputs["boxes"][i, :count], outputs["scores"][i, :count], labels
 
@@ -51,9 +91,14 @@ def select_detections(
     boxes: Floats, scores: Floats, spec: ModelSpec
 ) -> tuple[Floats, Floats, NDArray[np.int64]]:
     """The final threshold and NMS, on (proposals, classes) candidates."""
+    rows, classes = _final_nms(boxes, scores, spec)
+    return boxes[rows, classes], scores[rows, classes], classes + 1
+
+
+def _final_nms(boxes: Floats, scores: Floats, spec: ModelSpec) -> tuple[Indices, Indices]:
+    """The survivors' rows and classes."""
     settings = spec.detections
-    boxes = boxes.transpose(1, 0, 2)
     scores = np.where(scores > settings.score_threshold, scores, np.float32(INVALID)).T
-    kept = greedy_nms(boxes, scores, settings.nms_threshold, settings.top_n)
+    kept = greedy_nms(boxes.transpose(1, 0, 2), scores, settings.nms_threshold, settings.top_n)
     classes, rows = np.divmod(kept, scores.shape[1])
-    return boxes[classes, rows], scores[classes, rows], classes + 1
+    return rows, classes

@@ -17,13 +17,20 @@ from frcnn.runtime.detector import Detector
 from frcnn.runtime.model_files import read_model
 
 SETTINGS_FILE = "settings.json"
-OUTPUTS = {
-    "boxes": ("TYPE_FP32", [-1, 4]),
-    "scores": ("TYPE_FP32", [-1]),
-    "labels": ("TYPE_INT32", [-1]),
-    "names": ("TYPE_STRING", [-1]),
-    "count": ("TYPE_INT32", [1]),
-}
+Outputs = dict[str, tuple[str, list[int]]]
+"""Each one's type and dimensions, as in Triton's config."""
+
+
+def served_outputs(*, masks: bool, keypoints: bool) -> Outputs:
+    return {
+        "boxes": ("TYPE_FP32", [-1, 4]),
+        "scores": ("TYPE_FP32", [-1]),
+        "labels": ("TYPE_INT32", [-1]),
+        "names": ("TYPE_STRING", [-1]),
+        "count": ("TYPE_INT32", [1]),
+        **({"masks": ("TYPE_STRING", [-1])} if masks else {}),
+        **({"keypoints": ("TYPE_FP32", [-1, -1, 3])} if keypoints else {}),
+    }
 
 
 class TritonPythonModel:
@@ -70,15 +77,26 @@ class TritonPythonModel:
 
 def _padded(results: Sequence[Detections]) -> Arrays:
     """A request's images, each padded to the most detections that any of them has."""
-    shape = (len(results), max(map(len, results)))
-    arrays: Arrays = {
-        "boxes": np.zeros((*shape, 4), np.float32),
-        "scores": np.zeros(shape, np.float32),
-        "labels": np.zeros(shape, np.int32),
-        "names": np.full(shape, b"", object),
+    each, most = list(map(_columns, results)), max(map(len, results))
+    arrays: Arrays = {"count": np.array([[len(found)] for found in results], np.int32)}
+    for name, first in each[0].items():
+        blank = b"" if first.dtype == object else 0
+        arrays[name] = np.full((len(results), most, *first.shape[1:]), blank, first.dtype)
+        for padded, columns in zip(arrays[name], each, strict=True):
+            padded[: len(columns[name])] = columns[name]
+    return arrays
+
+
+def _columns(found: Detections) -> Arrays:
+    columns: Arrays = {
+        "boxes": found.boxes,
+        "scores": found.scores,
+        "labels": found.labels.astype(np.int32),
+        "names": np.array([name.encode() for name in found.names], object),
     }
-    for i, found in enumerate(results):
-        columns = (found.boxes, found.scores, found.labels, [name.encode() for name in found.names])
-        for array, values in zip(arrays.values(), columns, strict=True):
-            array[i, : len(found)] = values
-    return arrays | {"count": np.array([[len(found)] for found in results], np.int32)}
+    if found.masks is not None:
+        masks = map(found.masks.run_lengths, range(len(found)))
+        columns["masks"] = np.array([json.dumps(mask).encode() for mask in masks], object)
+    if found.keypoints is not None:
+        columns["keypoints"] = found.keypoints
+    return columns

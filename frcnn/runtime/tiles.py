@@ -1,13 +1,14 @@
 """Cuts a large image into overlapping tiles of one shape, and joins their detections.
 
 Two detections from neighbouring tiles are one object if they agree in the area that both tiles
-show. The object's box is that of a tile that saw it whole, or else the union of its parts.
+show. The object's box is that of a tile that saw it whole, or else the union of its parts,
+and so is its mask.
 """
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from frcnn.core.boxes import Floats, box_iou
 from frcnn.core.detections import Detections
 from frcnn.core.errors import FrcnnError
+from frcnn.core.masks import Masks
 from frcnn.core.spec import Size
 
 _EDGE = 0.015
@@ -94,15 +96,44 @@ def join_tiles(windows: NDArray[np.int64], results: Sequence[Detections], size: 
             is_inside = ~_cut_sides(one.boxes, other.window, size).any(1)
             redundant[one.numbers] |= cut[one.numbers].any(1) & is_inside
 
-    chosen, is_whole = [], np.asarray(~cut.any(1))
+    chosen, sources, is_whole = [], [], np.asarray(~cut.any(1))
     for members in _objects(links, tile_of, redundant):
         whole = [i for i in members if is_whole[i]]
         best = max(whole or members, key=scores.item)
         if not whole:
             boxes[best] = [*boxes[members, :2].min(0), *boxes[members, 2:].max(0)]
         chosen.append(best)
+        sources.append([best] if whole else members)
     joined = Detections(boxes, scores, labels, size, results[0].class_names)
-    return joined[np.array(chosen, np.int64)[np.argsort(-scores[chosen], kind="stable")]]
+    joined = joined[np.array(chosen, np.int64)]
+    corners = windows.reshape(-1, 4)[:, :2]
+    joined = replace(
+        joined,
+        masks=_joined_masks(results, corners, sources, size),
+        keypoints=_joined_keypoints(results, corners[tile_of], sources),
+    )
+    return joined[np.argsort(-joined.scores, kind="stable")]
+
+
+def _joined_masks(
+    results: Sequence[Detections], corners: NDArray[np.int64], sources: list[list[int]], size: Size
+) -> Masks | None:
+    """`sources` has the detections that each object is made from."""
+    tiles = [found.masks for found in results if found.masks is not None]
+    return Masks.from_tiles(tiles, corners.tolist(), size).unions(sources) if tiles else None
+
+
+def _joined_keypoints(
+    results: Sequence[Detections], corners: NDArray[np.int64], sources: list[list[int]]
+) -> Floats | None:
+    """An object in parts gets each point from the part that is surest of it."""
+    tiles = [found.keypoints for found in results if found.keypoints is not None]
+    if not tiles:
+        return None
+    points, each = np.concatenate(tiles), np.arange(tiles[0].shape[1])
+    points[..., :2] += corners[:, None]
+    best = [points[parts][points[parts, :, 2].argmax(0), each] for parts in sources]
+    return np.array(best, np.float32).reshape(-1, *points.shape[1:])
 
 
 def _cut_sides(boxes: Floats, windows: Floats, size: Size) -> NDArray[np.bool_]:

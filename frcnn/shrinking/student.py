@@ -19,7 +19,7 @@ from frcnn.shrinking.moments import measure_moments
 from frcnn.shrinking.narrowing import narrow
 from frcnn.shrinking.proposals import fewest_proposals
 from frcnn.shrinking.spaces import find_spaces
-from frcnn.sources.checkpoints import boxes_only
+from frcnn.sources.checkpoints import under_todays_names
 from frcnn.sources.round_trip import as_checkpoint_would_load
 
 _IMAGES_FOR_MOMENTS, _IMAGES_FOR_PROPOSALS = 48, 16
@@ -34,7 +34,7 @@ def folded_copy(model: FasterRCNN) -> FasterRCNN:
             "ResNets, ResNeXts and MobileNets with torchvision's heads and box rules. For this "
             "one, frcnn tune can still lower the precision, the input size and the proposals."
         )
-    shapes = {name: tuple(x.shape) for name, x in boxes_only(rebuilt.state_dict()).items()}
+    shapes = {name: tuple(x.shape) for name, x in under_todays_names(rebuilt.state_dict()).items()}
     rebuilt.design = replace(
         rebuilt.design, original_shapes=rebuilt.design.original_shapes or shapes
     )

@@ -23,9 +23,10 @@ Weights = dict[str, Tensor]
 PREDICTOR = "roi_heads.box_predictor.cls_score.weight"
 HEADER_KEY = "frcnn.checkpoint"
 _NAME_KEYS = ("classes", "class_names", "names", "categories")
-_OLD_NAMES = (
+_OLD_NAMES: tuple[tuple[str, Any], ...] = (
     (r"(fpn\.(?:inner|layer)_blocks\.\d+)\.(weight|bias)$", r"\1.0.\2"),
     (r"^rpn\.head\.conv\.(weight|bias)$", r"rpn.head.conv.0.0.\1"),
+    (r"(?<=mask_head\.)mask_fcn(\d+)", lambda match: f"{int(match[1]) - 1}.0"),
 )
 log = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ def read_safetensors(path: StrPath) -> tuple[Weights, dict[str, str]]:
         raise FrcnnError(f"{path} is cut short or damaged ({first_line(error)}).") from error
 
 
-def read_checkpoint(path: Path, key: str | None = None) -> Checkpoint:
+def read_checkpoint(path: Path, key: str | None = None, *, boxes_only: bool = False) -> Checkpoint:
     """`key` chooses between several sets of weights in one file."""
     if read_bytes(path, 9)[8:] == b"{":  # A safetensors header follows its eight-byte length.
         content, metadata = read_safetensors(path)
@@ -112,11 +113,14 @@ def read_checkpoint(path: Path, key: str | None = None) -> Checkpoint:
         content, metadata = load_inert(path), {}
     dicts = list(_dicts(content, "", set()))
     stored = _choose(path, dicts, key)
-    weights = boxes_only(stored)
+    weights = under_todays_names(stored)
+    weights = _without_maps(weights) if boxes_only else weights
     if broken := [name for name, tensor in weights.items() if not tensor.isfinite().all()]:
         raise FrcnnError(f"{path} has NaN or infinity in {broken[0]}: its training diverged.")
     if HEADER_KEY in metadata:
         own = load_record(Configuration, metadata[HEADER_KEY], f"The header of {path}")
+        if boxes_only and own.original_shapes:
+            own = dataclasses.replace(own, original_shapes=_without_maps(own.original_shapes))
         return own_checkpoint(weights, own)
     counts = (name.startswith("backbone.") and name.endswith("_tracked") for name in stored)
     names = _class_names(dicts, len(weights[PREDICTOR]))
@@ -185,18 +189,20 @@ def _choose(path: Path, dicts: list[tuple[str, dict[Any, Any]]], key: str | None
     return candidates[key]
 
 
-def boxes_only(weights: Weights) -> Weights:
-    """The tensors of the box detector, in float32, under today's names."""
-    extra = ("roi_heads.mask_", "roi_heads.keypoint_")
-    if any(name.startswith(extra) for name in weights):
-        log.info("Taking the boxes only: the mask or keypoint head is left out.")
+def under_todays_names(weights: Weights) -> Weights:
+    """In float32, and without the batch norms' counts."""
     renamed = {}
     for name, tensor in weights.items():
-        if not name.startswith(extra) and not name.endswith("num_batches_tracked"):
+        if not name.endswith("num_batches_tracked"):
             for old, new in _OLD_NAMES:
                 name = re.sub(old, new, name)
             renamed[name] = tensor.float()
     return renamed
+
+
+def _without_maps(tensors: dict[str, Any]) -> dict[str, Any]:
+    heads = ("roi_heads.mask_", "roi_heads.keypoint_")
+    return {name: value for name, value in tensors.items() if not name.startswith(heads)}
 
 
 def _class_names(dicts: list[tuple[str, dict[Any, Any]]], outputs: int) -> tuple[str, ...] | None:
@@ -214,7 +220,7 @@ def _class_names(dicts: list[tuple[str, dict[Any, Any]]], outputs: int) -> tuple
 
 
 def is_background(name: str) -> bool:
-    return name.strip("_ ").lower() in ("background", "bg")
+    return name.strip("_ ").lower() in ("background", "bg", "no person")
 
 
 def _habits(dicts: list[tuple[str, dict[Any, Any]]]) -> tuple[Overrides, Overrides]:

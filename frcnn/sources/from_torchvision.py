@@ -1,8 +1,8 @@
 """Reads the layers and the design of a torchvision model, or says why it cannot be reproduced."""
 
 import copy
-import logging
 from collections.abc import Iterable
+from dataclasses import replace
 
 from torchvision.models.detection import _utils, anchor_utils, roi_heads, rpn, transform
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
@@ -12,9 +12,7 @@ from frcnn.core.errors import FrcnnError, first_line
 from frcnn.core.settings import Settings
 from frcnn.models.batch_norm import batch_norms
 from frcnn.models.boxes import BoxCoder
-from frcnn.models.design import Design, Layers
-
-log = logging.getLogger(__name__)
+from frcnn.models.design import MAP_KINDS, Design, Layers, PoolRule
 
 # The parts that we rewrite, and the methods through which each acts at inference.
 _REWRITTEN: dict[str, tuple[type, str]] = {
@@ -38,9 +36,9 @@ _REWRITTEN: dict[str, tuple[type, str]] = {
 }
 
 
-def private_copy(model: object) -> GeneralizedRCNN:
-    """An fp32 copy of a torchvision model, on the CPU, in evaluation mode, with boxes only."""
-    _refuse_custom_logic(model)
+def private_copy(model: object, *, boxes_only: bool = False) -> GeneralizedRCNN:
+    """An fp32 copy of a torchvision model, on the CPU, in evaluation mode."""
+    _refuse_custom_logic(model, _REWRITTEN)
     assert isinstance(model, GeneralizedRCNN)
     try:
         copied = copy.deepcopy(model).cpu().float().eval().requires_grad_(False)
@@ -54,19 +52,23 @@ def private_copy(model: object) -> GeneralizedRCNN:
     ]:
         raise FrcnnError(f"The model has NaN or infinity in {broken[0]}: its training diverged.")
     heads = copied.roi_heads
-    if heads.has_mask() or heads.has_keypoint():
-        log.info("Taking the boxes only: the mask or keypoint head is left out.")
-    for kind in ("mask", "keypoint"):
-        for part in ("roi_pool", "head", "predictor"):
-            setattr(heads, f"{kind}_{part}", None)
+    for kind in MAP_KINDS:
+        if boxes_only or not getattr(heads, f"has_{kind}")():
+            for part in ("roi_pool", "head", "predictor"):
+                setattr(heads, f"{kind}_{part}", None)
+        else:
+            rule = _REWRITTEN["roi_heads.box_roi_pool"]
+            _refuse_custom_logic(copied, {f"roi_heads.{kind}_roi_pool": rule})
     # torchvision guesses the maps' scales from its first image, however odd, and keeps them.
-    heads.box_roi_pool.scales = heads.box_roi_pool.map_levels = None
+    for pool in heads.modules():
+        if isinstance(pool, MultiScaleRoIAlign):
+            pool.scales = pool.map_levels = None
     return copied
 
 
 def read_layers(model: GeneralizedRCNN) -> Layers:
-    heads = model.roi_heads
-    return Layers(model.backbone, model.rpn.head, heads.box_head, heads.box_predictor)
+    heads = (getattr(model.roi_heads, name) for name in Layers._fields[2:])
+    return Layers(model.backbone, model.rpn.head, *heads)
 
 
 def read_design(model: GeneralizedRCNN) -> Design:
@@ -93,7 +95,7 @@ def read_design(model: GeneralizedRCNN) -> Design:
         max_detections=int(heads.detections_per_img),
     )
     fixed = resizer.fixed_size
-    return Design(
+    design = Design(
         settings=settings,
         fixed_size=(int(fixed[1]), int(fixed[0])) if fixed else None,
         size_divisible=int(resizer.size_divisible),
@@ -106,11 +108,27 @@ def read_design(model: GeneralizedRCNN) -> Design:
         pooled_size=(pool.output_size[0], pool.output_size[1]),
         canonical_level=pool.canonical_level,
     )
+    for kind in read_layers(model).map_kinds:
+        rule = _pool_rule(getattr(heads, f"{kind}_roi_pool"))
+        design = design.with_settings({f"{kind}_pool_size": rule.size[0]})
+        if design.pool_rule(kind) != rule:
+            design = replace(design, own_pool_rules=design.own_pool_rules | {kind: rule})
+    return design
 
 
-def _refuse_custom_logic(model: object) -> None:
+def _pool_rule(pool: MultiScaleRoIAlign) -> PoolRule:
+    return PoolRule(
+        maps=tuple(pool.featmap_names),
+        size=(pool.output_size[0], pool.output_size[1]),
+        sampling_ratio=pool.sampling_ratio,
+        canonical_scale=pool.canonical_scale,
+        canonical_level=pool.canonical_level,
+    )
+
+
+def _refuse_custom_logic(model: object, parts: dict[str, tuple[type, str]]) -> None:
     """Raise unless all that lies between the learned layers is torchvision's own code."""
-    for path, (stock, methods) in _REWRITTEN.items():
+    for path, (stock, methods) in parts.items():
         part = model
         for name in filter(None, path.split(".")):
             part = getattr(part, name, None)

@@ -34,6 +34,7 @@ def load_source(
     arch: str | None = None,
     class_names: Sequence[str] | None = None,
     weights_key: str | None = None,
+    boxes_only: bool = False,
 ) -> Source:
     """Load "demo", a torchvision model's name, a checkpoint, `file.py:function` or
     `module:function`. `overrides` come before the settings of `arch`, and those before its own."""
@@ -47,7 +48,7 @@ def load_source(
     elif source in STOCK:
         theirs, own_names = _download(source)
     elif os.path.isfile(source) and not source.endswith(".py"):
-        checkpoint = read_checkpoint(Path(source), weights_key)
+        checkpoint = read_checkpoint(Path(source), weights_key, boxes_only=boxes_only)
         names = _without_background(class_names or checkpoint.class_names)
         return _from_checkpoint(Path(source), replace(checkpoint, class_names=names), arch, given)
     elif function := re.fullmatch(r"(.+):([^\W\d]\w*)", source):
@@ -57,7 +58,8 @@ def load_source(
             f"Cannot find {shown(source)}: expected a checkpoint file, file.py:function, "
             f"module:function, demo, or one of {', '.join(STOCK)}."
         )
-    return from_torchvision(theirs, _without_background(class_names or own_names), overrides)
+    names = _without_background(class_names or own_names)
+    return from_torchvision(theirs, names, overrides, boxes_only=boxes_only)
 
 
 def _from_checkpoint(

@@ -17,6 +17,9 @@ STOCK: dict[str, Overrides] = {
     "fasterrcnn_resnet50_fpn_v2": DEFAULTS,
     "fasterrcnn_mobilenet_v3_large_fpn": _MOBILE,
     "fasterrcnn_mobilenet_v3_large_320_fpn": _MOBILE | _SMALL,
+    "maskrcnn_resnet50_fpn": DEFAULTS,
+    "maskrcnn_resnet50_fpn_v2": DEFAULTS,
+    "keypointrcnn_resnet50_fpn": DEFAULTS,
 }
 
 

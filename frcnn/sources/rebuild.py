@@ -1,39 +1,26 @@
 """Builds our model from a checkpoint, whose tensors' shapes give the layers."""
 
 import logging
-import math
 import re
 from dataclasses import replace
 from pathlib import Path
-
-import torch
-from torch import nn
-from torchvision.models.detection.faster_rcnn import (
-    FastRCNNConvFCHead,
-    FastRCNNPredictor,
-    TwoMLPHead,
-)
-from torchvision.models.detection.rpn import RPNHead
-from torchvision.ops import FrozenBatchNorm2d
 
 from frcnn.core.errors import FrcnnError, NeedsOptions, first_line
 from frcnn.core.settings import Overrides, Settings, as_options, deal_sizes, option_name
 from frcnn.datasets.scenes import made_up_image
 from frcnn.evaluation.agreement import RULES, compare
-from frcnn.models.build import build_model, with_settings
-from frcnn.models.design import Design, Layers
+from frcnn.models.build import build_model, with_settings, without_maps
+from frcnn.models.design import USUAL_POOL_SIZE, Design
 from frcnn.models.faster_rcnn import FasterRCNN
-from frcnn.models.resizing import fit_to_tensors
-from frcnn.sources.backbones import backbone_for, count_blocks, under
+from frcnn.sources.backbones import count_blocks, under
 from frcnn.sources.checkpoints import PREDICTOR, Checkpoint, Weights
+from frcnn.sources.layers import load_layers
 from frcnn.sources.presets import DEFAULTS, STOCK
 from frcnn.sources.torch_detector import torch_detector
 
 log = logging.getLogger(__name__)
 
 
-_PREFIXES = ("backbone.", "rpn.head.", "roi_heads.box_head.", "roi_heads.box_predictor.")
-"""Those of the tensors of each of the `Layers`."""
 _ASSUMED_POOLED_MAP = "That count assumes that the FPN adds a pooled map, as torchvision's does."
 _WHEN_EPS: dict[float | None, str] = {
     0: 'If training began from the COCO weights, with weights="DEFAULT" or pretrained=True:',
@@ -45,7 +32,7 @@ def rebuild(path: Path, checkpoint: Checkpoint, overrides: Overrides) -> FasterR
     """`overrides` must supply the anchors and the input size, if the file lacks them."""
     weights = checkpoint.weights
     try:
-        layers, levels, side = _load_layers(checkpoint)
+        layers, levels, side = load_layers(checkpoint)
     except (FrcnnError, LookupError, RuntimeError, ValueError) as error:
         reason = " ".join(str(error).split()[:30]) or first_line(error)
         raise FrcnnError(
@@ -64,7 +51,8 @@ def rebuild(path: Path, checkpoint: Checkpoint, overrides: Overrides) -> FasterR
     usual, *rivals = (
         [known["norm_eps"]] if known.get("norm_eps") is not None else _plausible_eps(checkpoint)
     )
-    settings = replace(Settings(**known), norm_eps=usual)
+    pool_sizes: Overrides = {f"{kind}_pool_size": USUAL_POOL_SIZE for kind in layers.map_kinds}
+    settings = replace(Settings(**pool_sizes | known), norm_eps=usual)
     design = Design(
         settings=settings,
         class_names=checkpoint.class_names,
@@ -109,7 +97,7 @@ def _plausible_eps(checkpoint: Checkpoint) -> list[float | None]:
     if checkpoint.is_ours:
         return [1e-5]
     if checkpoint.norms_were_frozen:
-        return [1e-5, 0] if "fasterrcnn_resnet50_fpn" in stock else [1e-5]
+        return [1e-5, 0] if any(name.endswith("resnet50_fpn") for name in stock) else [1e-5]
     is_mobilenet_v3 = any(".block." in name for name in weights)
     if not is_mobilenet_v3 or stock:
         return [1e-5]
@@ -126,6 +114,7 @@ def _eps_matters(model: FasterRCNN, eps: float | None) -> bool:
         "score_threshold": 0,
         "proposals": 100,
     }
+    model = without_maps(model)
     image = made_up_image(0, (224, 320), model.spec.transform.channels)
     try:
         usual, other = (
@@ -136,49 +125,6 @@ def _eps_matters(model: FasterRCNN, eps: float | None) -> bool:
         return False
     result = compare(usual, other, RULES["fp32"])
     return result.pairs < RULES["fp32"].min_share * result.counted
-
-
-def _layers(weights: Weights) -> tuple[Layers, int, int]:
-    """Untrained layers, their number of feature maps, and the side of the pooled square."""
-    backbone, levels = backbone_for(under(weights, "backbone."))
-    anchors, channels = weights["rpn.head.cls_logits.weight"].shape[:2]
-    rpn_head = RPNHead(channels, anchors, count_blocks(weights, "rpn.head.conv."))
-    box_head, side = _box_head(under(weights, "roi_heads.box_head."), channels)
-    classes, features = weights[PREDICTOR].shape
-    return Layers(backbone, rpn_head, box_head, FastRCNNPredictor(features, classes)), levels, side
-
-
-def _load_layers(checkpoint: Checkpoint) -> tuple[Layers, int, int]:
-    """A slimmed model's layers are first made as they were, and then resized."""
-    weights, shapes = checkpoint.weights, checkpoint.original_shapes
-    if unknown := [name for name in weights if not name.startswith(_PREFIXES)]:
-        raise FrcnnError(f"No layer has the tensor {unknown[0]}.")
-    if shapes and max(map(math.prod, shapes.values())) > 2**29:
-        raise FrcnnError("Its header gives a layer more weights than an ONNX file can hold.")
-    originals = {name: torch.empty(shape, device="meta") for name, shape in (shapes or {}).items()}
-    layers, levels, side = _layers(originals or weights)
-    for layer, prefix in zip(layers, _PREFIXES, strict=True):
-        if shapes:
-            fit_to_tensors(layer, under(weights, prefix))
-        layer.load_state_dict(under(weights, prefix))
-    return layers, levels, side
-
-
-def _box_head(weights: Weights, channels: int) -> tuple[nn.Module, int]:
-    """The head, and the side of the pooled square that it takes."""
-    if "fc6.weight" in weights:
-        width, inputs = weights["fc6.weight"].shape
-        return TwoMLPHead(inputs, width), math.isqrt(inputs // channels)
-    layers = [
-        weights.get(f"{i}.0.weight", weights.get(f"{i}.weight"))
-        for i in range(count_blocks(weights, ""))
-    ]
-    convolutions = [len(w) for w in layers if w is not None and w.ndim == 4]
-    linears = [w for w in layers if w is not None and w.ndim == 2]
-    side = math.isqrt(linears[0].shape[1] // [channels, *convolutions][-1])
-    norm = FrozenBatchNorm2d if "0.1.running_var" in weights else None
-    widths = [len(w) for w in linears]
-    return FastRCNNConvFCHead((channels, side, side), convolutions, widths, norm), side
 
 
 def _stock_models_like(weights: Weights) -> list[str]:
@@ -197,7 +143,10 @@ def _stock_models_like(weights: Weights) -> list[str]:
         return []
     if count_blocks(weights, "backbone.body.layer3.") != 6:
         return []
-    return ["fasterrcnn_resnet50_fpn" + "_v2" * ("rpn.head.conv.1.0.weight" in weights)]
+    kinds = [kind for kind in ("mask", "keypoint") if under(weights, f"roi_heads.{kind}_")]
+    version = "_v2" * ("rpn.head.conv.1.0.weight" in weights)
+    names = [f"{kind}rcnn_resnet50_fpn{version}" for kind in (*kinds, "faster")]
+    return [next(name for name in names if name in STOCK)]
 
 
 def _missing_settings(

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.roi_heads import maskrcnn_inference
 from torchvision.models.detection.rpn import concat_box_prediction_layers
 from torchvision.ops import batched_nms, clip_boxes_to_image
 
 from frcnn.core.contract import Status
 from frcnn.core.detections import Detections
+from frcnn.core.masks import Masks
 from frcnn.core.spec import ModelSpec, Size
 from frcnn.media.images import Frame, ImageLike, load_frame
 from frcnn.models.faster_rcnn import named_maps
@@ -54,7 +56,13 @@ class Reference:
         self.spec.transform.resized(frame.size)  # A clear error, where torchvision would crash.
         found = self.model([to_tensor(frame)])[0]
         boxes, scores, labels = (found[key].numpy() for key in ("boxes", "scores", "labels"))
-        return Detections(boxes, scores, labels, frame.size, self.spec.class_names)
+        masks = keypoints = None
+        if "masks" in found:
+            masks = Masks.from_bitmaps((x[0].numpy() > 0.5 for x in found["masks"]), frame.size)
+        if "keypoints" in found:
+            keypoints = np.dstack([found["keypoints"][..., :2], found["keypoints_scores"]])
+        names = self.spec.class_names
+        return Detections(boxes, scores, labels, frame.size, names, masks, keypoints)
 
     def takes(self, padded: Size) -> bool:
         """Whether the backbone runs at all on an input of this size."""
@@ -113,3 +121,17 @@ class Reference:
             kept = batched_nms(boxes.double(), scores.double(), labels, heads.nms_thresh)
             expected = scores[kept[: self.spec.detections.top_n]]
             yield Stage("final scores", ours["scores"][: int(ours["count"])], expected)
+
+    def map_stages(self, image: Tensor, size: Size, ours: dict[str, Tensor]) -> Iterator[Stage]:
+        """Likewise the heads' maps, for the `boxes` and `labels` in `ours`."""
+        heads, maps = self.model.roi_heads, named_maps(self.model.backbone, image[None])
+        boxes, labels = ([ours[name][ours["labels"] > 0]] for name in ("boxes", "labels"))
+        count = len(boxes[0])
+        if heads.has_mask():
+            logits = heads.mask_predictor(heads.mask_head(heads.mask_roi_pool(maps, boxes, [size])))
+            expected = maskrcnn_inference(logits, labels)[0][:, 0]
+            yield Stage("masks", ours["masks"][:count], expected, is_learned=True)
+        if heads.has_keypoint():
+            pooled = heads.keypoint_roi_pool(maps, boxes, [size])
+            expected = heads.keypoint_predictor(heads.keypoint_head(pooled))
+            yield Stage("keypoint maps", ours["keypoint_maps"][:count], expected, is_learned=True)

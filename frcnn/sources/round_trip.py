@@ -7,13 +7,13 @@ from typing import Any
 from frcnn.core.errors import FrcnnError
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.models.freeze import blank_inputs
-from frcnn.sources.checkpoints import Configuration, boxes_only, own_checkpoint
+from frcnn.sources.checkpoints import Configuration, own_checkpoint, under_todays_names
 from frcnn.sources.rebuild import rebuild
 
 
 def as_checkpoint_would_load(model: FasterRCNN) -> FasterRCNN | None:
     """A copy, made from the model's tensors and settings alone. None if that would differ."""
-    checkpoint = own_checkpoint(boxes_only(model.state_dict()), Configuration.of(model))
+    checkpoint = own_checkpoint(under_todays_names(model.state_dict()), Configuration.of(model))
     with suppress(FrcnnError):
         rebuilt = rebuild(Path("The model"), checkpoint, {})
         if _same(rebuilt, model):
@@ -25,11 +25,16 @@ def _same(a: FasterRCNN, b: FasterRCNN) -> bool:
     def settings(model: FasterRCNN) -> tuple[Any, ...]:
         rpn, heads = model.rpn, model.roi_heads
         anchors = rpn.anchors.cell_anchors.tolist()
-        return model.spec, anchors, rpn.coder, heads.coder, heads.pool.pooling
+        pools = [pool.pooling for pool in (heads.pool, *heads.map_pools.values())]
+        return model.spec, anchors, rpn.coder, heads.coder, pools
 
     if settings(a) != settings(b):
         return False
     inputs = blank_inputs(a, 1)
     inputs[0].normal_()
-    first, second = (model(*inputs).objectness for model in (a, b))
-    return bool((first - second).abs().max() <= 1e-3 * second.abs().max())
+    pairs = [(a(*inputs).objectness, b(*inputs).objectness)]
+    for kind in a.layers.map_kinds:  # Tensors say nothing of a dilation, for one.
+        channels = a.features(inputs[0])[0].shape[1]
+        pooled = inputs[0].new_empty(1, channels, *a.design.pool_rule(kind).size).normal_()
+        pairs.append((a.roi_heads.run_head(kind, pooled), b.roi_heads.run_head(kind, pooled)))
+    return all((x - y).abs().max() <= 1e-3 * y.abs().max() for x, y in pairs)

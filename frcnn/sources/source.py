@@ -42,12 +42,16 @@ def from_model(model: FasterRCNN) -> Source:
 
 
 def from_torchvision(
-    model: nn.Module, class_names: Sequence[str] | None = None, overrides: Overrides | None = None
+    model: nn.Module,
+    class_names: Sequence[str] | None = None,
+    overrides: Overrides | None = None,
+    *,
+    boxes_only: bool = False,
 ) -> Source:
     """`model` is copied. With no `overrides`, that copy is the reference, just as it is."""
     if isinstance(class_names, str):
         raise FrcnnError(f"Expected a list of class names, got one string: {class_names!r:.40}.")
-    theirs = private_copy(unwrap(model))
+    theirs = private_copy(unwrap(model), boxes_only=boxes_only)
     names = None if class_names is None else tuple(class_names)
     design = replace(read_design(theirs), class_names=names).with_settings(overrides or {})
     ours = build_model(read_layers(theirs), design)

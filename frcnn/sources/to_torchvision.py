@@ -7,6 +7,7 @@ from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import MultiScaleRoIAlign
 
+from frcnn.models.design import PoolRule
 from frcnn.models.faster_rcnn import FasterRCNN, named_maps
 
 
@@ -15,13 +16,6 @@ def to_torchvision(model: FasterRCNN) -> GeneralizedRCNN:
     design, settings, transform = model.design, model.design.settings, model.spec.transform
     anchors = AnchorGenerator()
     anchors.cell_anchors = list(model.rpn.anchors.cell_anchors)
-    pool = MultiScaleRoIAlign(
-        list(design.pooled_maps),
-        design.pooled_size,
-        settings.sampling_ratio,
-        canonical_scale=settings.canonical_scale,
-        canonical_level=design.canonical_level,
-    )
     anchors.sizes = anchors.aspect_ratios = [()] * model.spec.levels  # It only counts these.
     theirs = TorchvisionFasterRCNN(
         _WithoutFinest(model.backbone, settings.drop_levels or 0),
@@ -37,13 +31,17 @@ def to_torchvision(model: FasterRCNN) -> GeneralizedRCNN:
         rpn_post_nms_top_n_test=settings.proposals,
         rpn_nms_thresh=settings.rpn_nms_threshold,
         rpn_score_thresh=settings.rpn_score_threshold,
-        box_roi_pool=pool,
+        box_roi_pool=_pool(design.pool_rule()),
         box_head=model.roi_heads.box_head,
         box_predictor=model.roi_heads.box_predictor,
         box_score_thresh=settings.score_threshold,
         box_nms_thresh=settings.nms_threshold,
         box_detections_per_img=settings.max_detections,
     )
+    for kind in model.layers.map_kinds:
+        setattr(theirs.roi_heads, f"{kind}_roi_pool", _pool(design.pool_rule(kind)))
+        for name in (f"{kind}_head", f"{kind}_predictor"):
+            setattr(theirs.roi_heads, name, model.layers.present()[name])
     theirs.rpn.min_size = design.rpn_min_side
     for stage, coder in ((theirs.rpn, design.rpn_coder), (theirs.roi_heads, design.box_coder)):
         stage.box_coder.weights = coder.weights
@@ -51,6 +49,16 @@ def to_torchvision(model: FasterRCNN) -> GeneralizedRCNN:
     if transform.min_size is None:
         theirs.transform.__class__ = _UnresizedTransform
     return theirs.eval()
+
+
+def _pool(rule: PoolRule) -> MultiScaleRoIAlign:
+    return MultiScaleRoIAlign(
+        list(rule.maps),
+        rule.size,
+        rule.sampling_ratio,
+        canonical_scale=rule.canonical_scale,
+        canonical_level=rule.canonical_level,
+    )
 
 
 class _WithoutFinest(nn.Module):

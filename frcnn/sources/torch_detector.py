@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from frcnn.core.contract import Arrays, output_types
+from frcnn.core.contract import Arrays, input_types, output_types
 from frcnn.core.errors import FrcnnError
 from frcnn.core.spec import Precision
 from frcnn.models.faster_rcnn import FasterRCNN
@@ -109,7 +109,8 @@ class TorchNetwork:
 
     def _forward(self, views: dict[str, torch.Tensor]) -> None:
         images = views["images"].contiguous(memory_format=self._format)
-        outputs = self._model(images, views["sizes"], views["suppressed"])
+        others = {name: views[name] for name in input_types(self._model.spec) if name != "images"}
+        outputs = self._model(images, **others)
         for name in output_types(self._model.spec):
             views[name].copy_(getattr(outputs, name))
 

@@ -12,6 +12,7 @@ from frcnn.core.errors import FrcnnError
 from frcnn.core.settings import Overrides, Settings
 from frcnn.datasets import Dataset, load_dataset, split_names
 from frcnn.datasets.labels import Reading
+from frcnn.models.build import without_maps
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.sources.presets import DEFAULT_BACKBONE
 from frcnn.sources.pretrained import new_model, with_new_predictor
@@ -93,6 +94,9 @@ def start_model(
         raise FrcnnError("--drop-levels is for export: train with every level.")
     if init is None:
         return new_model(backbone, class_names, settings, backbone_weights)
+    if init.spec.has_maps:
+        log.info("frcnn trains boxes only, so the mask or keypoint head of --init is left out.")
+        init = without_maps(init)
     rebuilt = as_checkpoint_would_load(init)
     if rebuilt is None:
         raise FrcnnError(

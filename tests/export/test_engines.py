@@ -90,6 +90,14 @@ def test_resnet_50s_engine_stays_lean(tmp_path):
     assert inspect_plan(path, (480, 640)).activation_mb <= 1.1 * camera.activation_mb + 1
 
 
+def test_masks_add_little_to_it(tmp_path):
+    model = torchvision.models.get_model("maskrcnn_resnet50_fpn", weights_backbone=None)
+    graph = floats_of(model, precision="fp16")
+    keep_outputs(graph.proto, output_types(graph.spec))
+    onnx.save(graph.proto, path := tmp_path / "m.onnx")
+    assert inspect_plan(path).activation_mb <= 200
+
+
 def test_an_int8_engine_stays_lean_and_fused(export_demo):
     half, int8 = (inspect_plan(export_demo(x), (480, 640)) for x in ("fp16", "int8"))
     assert int8.convolutions_with_relu == half.convolutions_with_relu > 10
@@ -112,10 +120,12 @@ def test_a_cpu_export_is_not_built(export_demo, tmp_path):
         build_engine(export_demo("fp32", "cpu"), tmp_path / "m.engine")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", STOCK)
-def test_every_stock_model_exports_matches_and_builds(tmp_path, name, precision, request):
-    model = stock(name, min_size=160, max_size=267, rpn_post_nms_top_n_test=60)
+def test_every_stock_model_exports_matches_and_builds(tmp_path, name, request):
+    """The models with heads hold the others' layers, so each backbone is met in both precisions."""
+    precision = "fp16" if name.startswith("faster") and "320" not in name else "fp32"
+    few = {"box_detections_per_img": 10} if not name.startswith("faster") else {}
+    model = stock(name, min_size=160, max_size=267, rpn_post_nms_top_n_test=60, **few)
     export_onnx(model, path := tmp_path / "m.onnx", precision=precision)
     images = [scene(seed, size) for seed, size in enumerate([(240, 320), (300, 200)] * 3)]
     assert_matches(

@@ -20,7 +20,7 @@ from frcnn.runtime.backends.cpu.onnx_runtime import cpu_runner
 from frcnn.runtime.graphs.adapt import adapt_for_cpu, adapt_for_cuda
 from frcnn.runtime.graphs.editing import Builder, copy_of, set_nodes
 from frcnn.runtime.graphs.halves import widen
-from frcnn.runtime.graphs.pooling import find_chain
+from frcnn.runtime.graphs.pooling import find_chains
 from frcnn.runtime.model_files import read_model
 from frcnn.sources.source import from_torchvision
 from tests.helpers import assert_matches, assert_same, scene
@@ -60,7 +60,7 @@ def test_onnx_runtimes_forms_of_roi_align_give_the_files_own_sums(export_demo, p
     inputs, results = made_up_inputs(file.spec, 2, (256, 288)), []
     for adapt in (lambda model: None, adapt_for_cpu, adapt_for_cuda):
         model = onnx.load_from_string(file.data)
-        sums = find_chain(model).sums
+        sums = find_chains(model)[0].sums
         adapt(model)
         widen(model)
         model.graph.output.add(name=sums)
@@ -119,7 +119,7 @@ def assert_cuda_kernels(path, material):
         kernels[line.split()[0]] = usable[0].split(",") if usable else []
     # It also gives one operator for each family that shares its kernels.
     kernels |= {"Sub": kernels["Add"], "Mul": kernels["Add"], "Unsqueeze": kernels["Squeeze"]}
-    kernels["ReduceMean"] = kernels["ReduceSum"]
+    kernels["ReduceMean"], kernels["ConvTranspose"] = kernels["ReduceSum"], kernels["Conv"]
     adapt_for_cuda(model := onnx.load(path))
     graph = onnx.shape_inference.infer_shapes(model).graph
     types = {
@@ -222,7 +222,7 @@ def test_fp16_survives_a_batch_norm_with_no_eps_and_a_tiny_variance(tmp_path, de
 def test_fp16_on_a_cpu_is_computed_in_float_unless_it_is_being_measured(export_demo):
     file = read_model(export_demo("fp16"))
     graph, inputs = onnx.load_from_string(file.data), made_up_inputs(file.spec, 1, (256, 288))
-    table = find_chain(graph).table
+    table = find_chains(graph)[0].table
     graph.graph.output.add(name=table)
     shares = []
     for rounded in (False, True):

@@ -110,13 +110,15 @@ def test_the_tutorials_one_map_mobilenet_is_rebuilt(tmp_path):
     assert_matches(reference_of(model), loaded.reference, [IMAGE])
 
 
-def test_half_weights_and_mask_heads_are_taken_for_their_boxes(tmp_path, caplog):
-    model = get_model("maskrcnn_resnet50_fpn", weights_backbone=None, num_classes=3).half()
-    torch.save(model.state_dict(), path := tmp_path / "mask.pth")
-    with caplog.at_level(logging.INFO, "frcnn"):
-        loaded = load(path).model
-    assert "boxes only" in caplog.text
-    assert torch.equal(loaded.rpn.head.cls_logits.weight, model.rpn.head.cls_logits.weight.float())
+@pytest.mark.parametrize("name", ["maskrcnn_resnet50_fpn_v2", "keypointrcnn_resnet50_fpn"])
+def test_half_weights_and_heads_are_taken_and_their_stock_model_is_named(tmp_path, name):
+    model = get_model(name, weights_backbone=None, num_classes=3).half()
+    torch.save(model.state_dict(), path := tmp_path / "m.pth")
+    with pytest.raises(FrcnnError, match=f"--arch {name}"):
+        load_source(str(path))
+    loaded = load_source(str(path), SMALL, arch=name).model.state_dict()
+    for key, tensor in model.named_parameters():
+        assert torch.equal(loaded[key], tensor.float())
 
 
 def test_of_two_sets_of_weights_it_says_which_it_took(tmp_path, weights, caplog):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torchvision.models import get_model
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
@@ -156,12 +155,6 @@ def test_scales_that_torchvision_cached_from_a_strip_are_not_used(demo_model):
     reference = reference_of(demo_model)
     demo_model([torch.rand(3, 30, 2000)])
     assert_matches(reference, torch_detector(ours_of(demo_model), device="cpu"), [scene()])
-
-
-def test_a_mask_rcnn_gives_its_boxes():
-    model = get_model("maskrcnn_resnet50_fpn", weights_backbone=None, num_classes=3, min_size=64)
-    assert ours_of(model).spec.class_names == ("1", "2")
-    assert model.roi_heads.has_mask()
 
 
 class OwnForward(FasterRCNN):

@@ -109,7 +109,7 @@ def _run(backend: Backend, png: str, size: Size) -> list[Floats]:
     small = Image.open(io.BytesIO(base64.b64decode(png)))
     frame = load_frame(small.resize(size[::-1], Image.Resampling.BILINEAR), spec.transform.channels)
     prepared = [backend.prepare(frame)]
-    outputs = run_until_settled(lambda suppressed: backend.run(prepared, suppressed, None), spec)
+    outputs = run_until_settled(lambda vetoes: backend.run(prepared, vetoes, None), spec)
     if spec.standalone:
         rows = np.column_stack([outputs["boxes"][0], outputs["scores"][0]])
         return [rows[:0], rows[: outputs["count"].item()]]

@@ -1,7 +1,10 @@
 """Checks a graph's raw outputs against the reference's, stage by stage, on made-up images."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from frcnn.core.contract import Arrays, graph_inputs
 from frcnn.core.errors import FrcnnError
@@ -9,11 +12,14 @@ from frcnn.core.spec import ModelSpec, Size, size_text
 from frcnn.datasets.scenes import made_up_image
 from frcnn.export.graph import Graph
 from frcnn.export.passes.trace import NEEDS_FIXED_SIZE
+from frcnn.runtime.graphs.editing import set_values
 from frcnn.runtime.preprocess import gain_and_bias
-from frcnn.sources.reference import Reference
+from frcnn.sources.reference import Reference, Stage
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}
 """The largest error allowed in a learned layer's output, over that output's largest value."""
+_BOXES = ((0, 0, 1, 1), (0.3, 0.2, 0.7, 0.7), (0.1, 0.6, 0.3, 0.8), (0.9, 0.4, 1, 0.47))
+"""As shares of the image: sizes that pool from different maps."""
 
 
 class Mismatch(FrcnnError):
@@ -25,6 +31,8 @@ def check_raw_outputs(graph: Graph, reference: Reference) -> None:
     spec = graph.spec
     try:
         _check_shape(graph, reference, 1, spec.typical_input_size())
+        if spec.has_maps:
+            _check_maps(graph, reference)
     except Mismatch as error:
         advice = " Try --precision fp32." if spec.precision != "fp32" else ""
         raise FrcnnError(f"{error}, so nothing was written.{advice}") from error
@@ -45,10 +53,36 @@ def check_raw_outputs(graph: Graph, reference: Reference) -> None:
 
 def _check_shape(graph: Graph, reference: Reference, batch: int, padded: Size) -> None:
     """Compare the last image of a made-up batch."""
-    spec, inputs = graph.spec, made_up_inputs(graph.spec, batch, padded)
-    ours = {name: torch.from_numpy(x[-1]) for name, x in graph.backend.runner(inputs).items()}
-    image, (height, width) = torch.from_numpy(inputs["images"][-1]), inputs["sizes"][-1].tolist()
-    for name, found, expected, is_learned in reference.stages(image, (height, width), ours):
+    inputs = made_up_inputs(graph.spec, batch, padded)
+    outputs = graph.backend.runner(inputs)
+    _compare(reference.stages(*_last_image(inputs, outputs)), graph.spec, padded)
+
+
+def _check_maps(graph: Graph, reference: Reference) -> None:
+    """The heads are handed boxes, since a model may find nothing in a made-up image."""
+    spec, padded = graph.spec, graph.spec.typical_input_size()
+    inputs, rows = made_up_inputs(spec, 1, padded), np.arange(spec.detections.top_n)
+    shares = np.resize(_BOXES, (1, len(rows), 4))
+    given: Arrays = {
+        "boxes": (shares * np.tile(inputs["sizes"][0, ::-1], 2)).astype(np.float32),
+        "labels": ((rows % len(spec.class_names) + 1) * (rows < len(_BOXES))).astype(np.int32)[
+            None
+        ],
+    }
+    heads = graph.copy()
+    set_values(heads.proto.graph, given)
+    outputs = heads.backend.runner(inputs)
+    _compare(reference.map_stages(*_last_image(inputs, outputs)), spec, padded)
+
+
+def _last_image(inputs: Arrays, outputs: Arrays) -> tuple[Tensor, Size, dict[str, Tensor]]:
+    ours = {name: torch.from_numpy(values[-1]) for name, values in outputs.items()}
+    height, width = inputs["sizes"][-1].tolist()
+    return torch.from_numpy(inputs["images"][-1]), (height, width), ours
+
+
+def _compare(stages: Iterable[Stage], spec: ModelSpec, padded: Size) -> None:
+    for name, found, expected, is_learned in stages:
         limit = TOLERANCES[spec.precision if is_learned else "fp32"]
         if not expected.isfinite().all():
             raise FrcnnError(f"The source model's {name} are not finite: check its weights.")

@@ -21,14 +21,14 @@ _BETWEEN = ("Add", "Relu", "MaxPool", "Resize")
 def learned_layers(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """The nodes that may be quantised, in order.
 
-    The layers that give scores and offsets are not among them, and so neither is any box
+    The layers that give scores, offsets and maps are not among them, and so neither is any box
     arithmetic: it all comes after one of those.
     """
     graph = model.graph
     weights = {tensor.name for tensor in graph.initializer}
     makers = {name: node for node in graph.node for name in node.output}
     last: set[str] = set()
-    pending = ["objectness", "rpn_deltas", "class_logits", "box_deltas"]
+    pending = ["objectness", "rpn_deltas", "class_logits", "box_deltas", "masks", "keypoint_maps"]
     seen = set(pending)
     while pending:
         node = makers.get(pending.pop())

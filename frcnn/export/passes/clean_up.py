@@ -8,6 +8,7 @@ from frcnn.core.version import __version__
 from frcnn.export.graph import Graph, declare_tensors
 from frcnn.export.passes.lowering import expand_pooling
 from frcnn.runtime.graphs.editing import set_metadata
+from frcnn.runtime.graphs.rows import run_every_row
 
 _DATA_DEPENDENT = {"If", "Loop", "Scan", "NonZero", "NonMaxSuppression", "Compress", "Unique"}
 _IR_VERSION = 9  # Nothing here needs a later one, and older runtimes refuse them.
@@ -29,6 +30,8 @@ def clean_up(traced: Graph) -> Graph:
     model.ir_version = _IR_VERSION
     set_metadata(model, {METADATA_KEY: spec.to_json()})
     expand_pooling(model, spec.target)
+    if spec.target == "gpu":
+        run_every_row(model)
 
     declare_tensors(graph, spec)
 

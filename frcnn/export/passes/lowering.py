@@ -21,7 +21,7 @@ from frcnn.models.roi_align import Taps
 from frcnn.models.roi_heads import RoIHeads, flat_boxes
 from frcnn.models.rpn import Proposals
 from frcnn.runtime.graphs.editing import attributes
-from frcnn.runtime.graphs.pooling import BinSums, pool_as_chain, pool_in_parts
+from frcnn.runtime.graphs.pooling import MOST_PARTS_ON_A_CPU, BinSums, pool_as_chains, pool_in_parts
 
 
 def lower(model: FasterRCNN) -> FasterRCNN:
@@ -29,7 +29,9 @@ def lower(model: FasterRCNN) -> FasterRCNN:
     spec = model.spec
     lowered = with_fixed_shapes(model) if spec.target == "gpu" else model.copy_sharing_layers()
     heads = lowered.roi_heads
-    heads.pool.sum_bins = _SumBinsLater()
+    for pool in (heads.pool, *heads.map_pools.values()):
+        pool.sum_bins = _SumBinsLater()
+    heads.rows.skips = True  # For a GPU, `clean_up` undoes that in a way that a CPU can redo.
     if spec.target == "gpu":
         for module in lowered.modules():
             if isinstance(module, FusionBarrier):
@@ -66,23 +68,16 @@ class _SumBinsLater(nn.Module):
 
 
 def expand_pooling(model: onnx.ModelProto, target: Target) -> None:
-    node = next(node for node in model.graph.node if node.op_type == "SumBins")
-    table, y, x, weight_y, weight_x = node.input
-    settings = attributes(node)
-    pool = BinSums(
-        table=table,
-        y=y,
-        x=x,
-        weight_y=weight_y,
-        weight_x=weight_x,
-        sums=node.output[0],
-        bins=tuple(settings["bins"]),
-        taps=settings["taps"],
-    )
+    pools = []
+    for node in (node for node in model.graph.node if node.op_type == "SumBins"):
+        names = dict(zip(("table", "y", "x", "weight_y", "weight_x"), node.input, strict=True))
+        settings = attributes(node)
+        bins, taps = tuple(settings["bins"]), settings["taps"]
+        pools.append(BinSums(**names, sums=node.output[0], bins=bins, taps=taps))
     if target == "gpu":
-        pool_as_chain(model, pool)
+        pool_as_chains(model, pools)
     else:
-        pool_in_parts(model, pool, math.prod(pool.bins))
+        pool_in_parts(model, pools, MOST_PARTS_ON_A_CPU)
     ours = next(entry for entry in model.opset_import if entry.domain == "frcnn")
     model.opset_import.remove(ours)
 
@@ -93,7 +88,7 @@ class _RealProposalsOnly(RoIHeads):
     def forward(
         self, features: Sequence[Tensor], grids: Tensor, proposals: Proposals
     ) -> tuple[Tensor, Tensor]:
-        boxes, image = flat_boxes(proposals)
+        boxes, image = flat_boxes(proposals.boxes)
         # The first always goes through, since engines differ on tensors with no rows.
         valid = proposals.valid.flatten() | (torch.arange(boxes.shape[0]) == 0)
         index = valid.nonzero()[:, 0]
@@ -120,6 +115,11 @@ def _top_k(scores: Any, count: int) -> Any:
     return op.TopK(scores, _constant([count], np.int64))
 
 
+def _true_places(flags: Any) -> Any:
+    zero, one = _constant(0, np.int64), _constant(1, np.int64)
+    return op.Compress(op.Range(zero, op.Squeeze(op.Shape(flags)), one), flags, axis=0)
+
+
 def _greedy_keep(boxes: Any, scores: Any, threshold: float, count: int) -> Any:
     scores = op.Unsqueeze(scores, _constant([1], np.int64))  # Each list has one class.
     limits = (_constant([count], np.int64), _constant([threshold]), _constant([0]))
@@ -131,6 +131,7 @@ def _greedy_keep(boxes: Any, scores: Any, threshold: float, count: int) -> Any:
 
 
 TRANSLATIONS: dict[Any, Any] = {
+    torch.ops.frcnn.true_places.default: _true_places,
     torch.ops.frcnn.quotient.default: _quotient,
     torch.ops.frcnn.stable_top_k.default: _top_k,
     torch.ops.frcnn.greedy_keep.default: _greedy_keep,

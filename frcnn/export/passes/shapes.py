@@ -21,3 +21,12 @@ def measure_shapes(model: onnx.ModelProto, operators: Collection[str], inputs: A
         watched.graph.output.add(name=f"{name}/shape")
     outputs = cpu_runner(watched.SerializeToString())(inputs)
     return weights | {name: tuple(outputs[f"{name}/shape"].tolist()) for name in names}
+
+
+def with_usual_rows(model: onnx.ModelProto, shapes: Shapes, rows: int) -> Shapes:
+    """As if the mask and keypoint heads had that many detections. A made-up image may have none."""
+    in_heads: set[str] = set()
+    for node in model.graph.node:
+        if node.op_type == "Compress" or not in_heads.isdisjoint(node.input):
+            in_heads.update(node.output)
+    return {name: (rows, *x[1:]) if name in in_heads and x else x for name, x in shapes.items()}

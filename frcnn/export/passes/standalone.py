@@ -4,12 +4,13 @@ The first does what `frcnn.runtime.preprocess` does, in the same order.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import onnx
 from onnx import TensorProto, helper
 
-from frcnn.core.contract import output_types
+from frcnn.core.contract import output_types, veto_types
 from frcnn.core.spec import ModelSpec
 from frcnn.export.graph import Graph, declare_tensors
 from frcnn.export.passes.resized_size import resized_size
@@ -46,7 +47,8 @@ def make_standalone(network: Graph) -> Graph:
     one_each = before("Concat", before("Shape", "image", end=1), [2], axis=0)
     each_size = before("Expand", _on_device(before, sizes.resized, TensorProto.INT32), one_each)
     rename(graph, {"images": images, "sizes": each_size, "boxes": "resized_boxes"})
-    _suppress_nothing(graph, "suppressed", images)
+    for name in veto_types(network.spec):
+        _suppress_nothing(graph, name, images)
 
     ratios = before("Div", _on_device(before, sizes.original), _on_device(before, sizes.resized))
     factors = after("Gather", ratios, [1, 0, 1, 0])
@@ -89,18 +91,9 @@ def _on_device(op: Builder, size: str, dtype: int = TensorProto.FLOAT) -> str:
 
 
 def _preprocess(op: Builder, spec: ModelSpec, sizes: _Sizes) -> str:
-    """Only the pixels that are needed become floats, so a large picture costs little more.
-
-    Columns are picked after a transpose: a CPU gathers long runs much faster than single pixels.
-    """
+    """Only the pixels that are needed become floats, so a large picture costs little more."""
     y, x = (_taps(op, sizes, axis) for axis in (0, 1))
-    # TensorRT can do nothing else with uint8, and it fuses this into the Gathers.
-    pixels = op("Cast", "image", to=TensorProto.FLOAT) if spec.target == "gpu" else "image"
-
-    def corner(rows: str, columns: str) -> str:
-        """(N, W, channels, H)."""
-        upright = op("Transpose", op("Gather", pixels, rows, axis=1), perm=[0, 2, 3, 1])
-        return op("Cast", op("Gather", upright, columns, axis=1), to=TensorProto.FLOAT)
+    corner = partial(_pick_on_gpu if spec.target == "gpu" else _pick_on_cpu, op, sizes)
 
     def blend(a: str, b: str, weight: str) -> str:
         return op("Add", op("Mul", op("Sub", b, a), weight), a)
@@ -114,6 +107,24 @@ def _preprocess(op: Builder, spec: ModelSpec, sizes: _Sizes) -> str:
     gain, bias = (values[:, None, None] for values in gain_and_bias(spec.transform, 255))
     inside = op("Mul", op("Unsqueeze", y.inside, [1]), x.inside)
     return op("Mul", op("Add", op("Mul", planar, gain), bias), inside)
+
+
+def _pick_on_cpu(op: Builder, sizes: _Sizes, rows: str, columns: str) -> str:
+    """Those pixels, as floats (N, columns, channels, rows).
+
+    Columns are picked after a transpose: a CPU gathers long runs much faster than single pixels.
+    """
+    upright = op("Transpose", op("Gather", "image", rows, axis=1), perm=[0, 2, 3, 1])
+    return op("Cast", op("Gather", upright, columns, axis=1), to=TensorProto.FLOAT)
+
+
+def _pick_on_gpu(op: Builder, sizes: _Sizes, rows: str, columns: str) -> str:
+    """The same in one Gather. TensorRT can only cast uint8, but it fuses that in."""
+    shape = op("Concat", [0, -1], op("Shape", "image", start=3), axis=0)
+    pixels = op("Reshape", op("Cast", "image", to=TensorProto.FLOAT), shape)
+    width = op("Gather", _on_device(op, sizes.original, TensorProto.INT32), [1])
+    places = op("Add", op("Mul", rows, width), op("Unsqueeze", columns, [1]))
+    return op("Transpose", op("Gather", pixels, places, axis=1), perm=[0, 1, 3, 2])
 
 
 def _taps(op: Builder, sizes: _Sizes, axis: int) -> _Taps:

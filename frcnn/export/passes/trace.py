@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from frcnn.core.contract import input_types
+from frcnn.core.contract import input_types, map_types
 from frcnn.core.errors import FrcnnError, first_line
 from frcnn.core.spec import ModelSpec, Size
 from frcnn.export.graph import Graph
@@ -31,8 +31,9 @@ def trace(model: FasterRCNN) -> Graph:
     spec = model.spec
     free = torch.export.Dim.DYNAMIC
     fixed = len(spec.input_sizes()) == 1
-    shapes = ({0: free} if fixed else {0: free, 2: free, 3: free}, {0: free}, {0: free})
     example = blank_inputs(model, 2)
+    shapes = [{0: free} if fixed else {0: free, 2: free, 3: free}, *[{0: free}] * len(example[1:])]
+    absent = Outputs._field_defaults.keys() - map_types(spec).keys()
     try:
         with _quiet(), allowing_sizes_of_one(), _watching_sizes(model):
             program = torch.export.export(model, example, dynamic_shapes=shapes, strict=False)
@@ -40,7 +41,7 @@ def trace(model: FasterRCNN) -> Graph:
             result = torch.onnx.export(
                 program,
                 input_names=list(input_types(spec)),
-                output_names=Outputs._fields,
+                output_names=[name for name in Outputs._fields if name not in absent],
                 opset_version=OPSET,
                 custom_translation_table=TRANSLATIONS,
                 dynamo=True,

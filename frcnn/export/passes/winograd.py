@@ -88,7 +88,7 @@ def _plan(shape: Shape, outputs: int) -> tuple[int, int] | None:
         moves = _MOVE * 2 * (area * inputs + m * m * outputs)
         return tiles(m) * (transforms + moves) + (tiles(m) + _FETCH) * area * inputs * outputs
 
-    m = min((4, 6), key=cost)
+    m = min((4, 5, 6) if batch > 1 else (4, 6), key=cost)  # 5 wastes least of a 14x14 RoI.
     if cost(m) > 0.85 * (batch * height * width + _FETCH) * 9 * inputs * outputs:
         return None
     return m, math.ceil(tiles(m) * (m + 2) ** 2 * max(inputs, outputs) * 4 / _PART_BYTES)

@@ -6,9 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from frcnn.core.contract import Arrays
 from frcnn.core.spec import ModelSpec
 from frcnn.media.device_arrays import DeviceArray
@@ -34,12 +31,11 @@ class Backend(Protocol):
     def prepare(self, frame: Frame) -> Any:
         """Do the part of the pre-processing that belongs on the host."""
 
-    def run(
-        self, batch: Sequence[Any], suppressed: NDArray[np.int32] | None, stages: Stages | None
-    ) -> Arrays:
+    def run(self, batch: Sequence[Any], vetoes: Arrays | None, stages: Stages | None) -> Arrays:
         """Run prepared frames of one padded size. The caller owns the arrays that come back.
 
-        They hold the contract's results, and its details too if any status is not zero.
+        They hold the contract's results and maps, and its details too if any status is not zero.
+        The maps may stop after the last row that holds a detection.
         """
 
     def close(self) -> None: ...

@@ -1,12 +1,16 @@
 """Gives a graph that was exported for TensorRT the form that suits ONNX Runtime, as it loads."""
 
-import math
-
 import onnx
 
 from frcnn.runtime.graphs.halves import has_halves, widen
-from frcnn.runtime.graphs.pooling import find_chain, pool_in_parts
+from frcnn.runtime.graphs.pooling import (
+    MOST_PARTS_ON_A_CPU,
+    MOST_PARTS_ON_A_GPU,
+    find_chains,
+    pool_in_parts,
+)
 from frcnn.runtime.graphs.quantize import requantize_for_cpu
+from frcnn.runtime.graphs.rows import skip_padding_rows
 
 
 def adapt_for_cpu(model: onnx.ModelProto, *, round_as_gpu: bool = False) -> bytes:
@@ -17,8 +21,8 @@ def adapt_for_cpu(model: onnx.ModelProto, *, round_as_gpu: bool = False) -> byte
     """
     if has_halves(model):
         widen(model, rounded=round_as_gpu)
-    if pool := find_chain(model):
-        pool_in_parts(model, pool, math.prod(pool.bins))  # Parts that stay in the cache.
+    pool_in_parts(model, find_chains(model), MOST_PARTS_ON_A_CPU)
+    skip_padding_rows(model)
     if not round_as_gpu:
         requantize_for_cpu(model)
     return bytes(model.SerializeToString())
@@ -26,6 +30,5 @@ def adapt_for_cpu(model: onnx.ModelProto, *, round_as_gpu: bool = False) -> byte
 
 def adapt_for_cuda(model: onnx.ModelProto) -> bytes:
     """Changes `model`, and returns it serialised."""
-    if pool := find_chain(model):
-        pool_in_parts(model, pool, pool.bins[0], half=has_halves(model))
+    pool_in_parts(model, find_chains(model), MOST_PARTS_ON_A_GPU, half=has_halves(model))
     return bytes(model.SerializeToString())

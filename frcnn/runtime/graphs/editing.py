@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 Shape = tuple[int, ...]
@@ -44,6 +45,13 @@ def rename(graph: onnx.GraphProto, new_names: Mapping[str, str]) -> None:
     for node in graph.node:
         for names in (node.input, node.output):
             names[:] = [new_names.get(name, name) for name in names]
+
+
+def set_values(graph: onnx.GraphProto, values: Mapping[str, NDArray[Any]]) -> None:
+    """Make constants of some values that nodes compute."""
+    for node in graph.node:
+        node.output[:] = [f"{name}/unused" if name in values else name for name in node.output]
+    graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in values.items())
 
 
 def weight_shapes(model: onnx.ModelProto) -> Shapes:

@@ -5,7 +5,10 @@ Runtime would make a pass over memory for each link, so it gets a few matrix pro
 """
 
 import functools
+import itertools
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,9 +19,13 @@ from frcnn.core.records import dump_record, load_record
 from frcnn.runtime.graphs.editing import Builder, keep_outputs, metadata_of, set_metadata, set_nodes
 
 CHAIN_KEY = "frcnn.bin_sums"
-"""The metadata entry that holds the `BinSums` of a graph in the chain form."""
+"""The metadata entry that holds the `BinSums` of a graph in the chain form. Those of later
+heads have ".1", ".2" and so on after it."""
 PARTS_KEY = "frcnn.pooling"
-"""In the other form, the names of the table, rows, weights and sums, for OpenVINO to fuse."""
+"""In the other form, the names of the table, rows, weights and sums, for OpenVINO to fuse.
+Each head has four."""
+MOST_PARTS_ON_A_CPU, MOST_PARTS_ON_A_GPU = 49, 7
+"""A CPU wants parts that stay in its cache, and a GPU few kernels."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +47,20 @@ class BinSums:
     taps: int
 
 
-def pool_as_chain(model: onnx.ModelProto, pool: BinSums) -> None:
-    """Compute `pool.sums` in the form for TensorRT, and note where it is."""
+def pool_as_chains(model: onnx.ModelProto, pools: Sequence[BinSums]) -> None:
+    """Compute each one's `sums` in the form for TensorRT, and note where it is."""
     op = Builder(model.graph, "chain")
+    for number, pool in enumerate(pools):
+        _replace_sums(model, pool, op, _chain(op, pool))
+        set_metadata(model, {_chain_key(number): dump_record(pool)})
+    keep_outputs(model)
+
+
+def _chain_key(number: int) -> str:
+    return f"{CHAIN_KEY}.{number}" if number else CHAIN_KEY
+
+
+def _chain(op: Builder, pool: BinSums) -> str:
     bins_y, bins_x = pool.bins
 
     def stored(value: str) -> str:
@@ -68,21 +86,34 @@ def pool_as_chain(model: onnx.ModelProto, pool: BinSums) -> None:
     ys, xs = each_tap(pool.y, pool.x)
     weights_y, weights_x = each_tap(pool.weight_y, pool.weight_x)
     lines = [weighted_sum([features(y, x) for x in xs], weights_x) for y in ys]
-    _replace_sums(model, pool, op, weighted_sum(lines, weights_y))
-    set_metadata(model, {CHAIN_KEY: dump_record(pool)})
+    return weighted_sum(lines, weights_y)
 
 
-def find_chain(model: onnx.ModelProto) -> BinSums | None:
-    text = metadata_of(model).get(CHAIN_KEY)
-    return load_record(BinSums, text, "The model's note of its RoIAlign") if text else None
+def find_chains(model: onnx.ModelProto) -> list[BinSums]:
+    texts = map(metadata_of(model).get, map(_chain_key, itertools.count()))
+    what = "The model's note of its RoIAlign"
+    return [load_record(BinSums, str(text), what) for text in itertools.takewhile(bool, texts)]
 
 
-def pool_in_parts(model: onnx.ModelProto, pool: BinSums, parts: int, *, half: bool = False) -> None:
-    """Compute `pool.sums` as matrix products. `half` says that the table holds halves.
+def pool_in_parts(
+    model: onnx.ModelProto, pools: Sequence[BinSums], most_parts: int, *, half: bool = False
+) -> None:
+    """Compute each one's `sums` as matrix products. `half` says that the tables hold halves.
 
-    `parts` must divide the bins. Gathering all the rows at once would take 800 MB for ResNet-50.
+    Gathering all the rows at once would take 800 MB for ResNet-50.
     """
-    op = Builder(model.graph, "parts")
+    op, names = Builder(model.graph, "parts"), []
+    for number, pool in enumerate(pools):
+        parts = max(n for n in range(1, most_parts + 1) if math.prod(pool.bins) % n == 0)
+        result, fusable = _products(op, pool, parts, half)
+        _replace_sums(model, pool, op, result)
+        names += fusable
+        set_metadata(model, {_chain_key(number): None, PARTS_KEY: json.dumps(names)})
+    keep_outputs(model)
+
+
+def _products(op: Builder, pool: BinSums, parts: int, half: bool) -> tuple[str, list[str]]:
+    """The sums, and the names for `PARTS_KEY`."""
 
     def each_pair(operator: str, along_y: str, along_x: str) -> str:
         """(V · bins, taps²). Spelling the pairs out first gives the broadcast a long inner axis."""
@@ -101,8 +132,8 @@ def pool_in_parts(model: onnx.ModelProto, pool: BinSums, parts: int, *, half: bo
     sums = op("Squeeze", op("Concat", *products, axis=0), [1])
     shape = op("Concat", [-1, *pool.bins], op("Shape", pool.table, start=1), axis=0)
     binned = op("Reshape", sums, shape)
-    _replace_sums(model, pool, op, op("Cast", binned, to=TensorProto.FLOAT) if half else binned)
-    set_metadata(model, {CHAIN_KEY: None, PARTS_KEY: json.dumps([pool.table, rows, weights, sums])})
+    result = op("Cast", binned, to=TensorProto.FLOAT) if half else binned
+    return result, [pool.table, rows, weights, sums]
 
 
 def _replace_sums(model: onnx.ModelProto, pool: BinSums, op: Builder, result: str) -> None:
@@ -110,4 +141,4 @@ def _replace_sums(model: onnx.ModelProto, pool: BinSums, op: Builder, result: st
     place = next(i for i, node in enumerate(nodes) if pool.sums in node.output)
     nodes[place : place + 1] = [*op.nodes, helper.make_node("Identity", [result], [pool.sums])]
     set_nodes(model.graph, nodes)
-    keep_outputs(model)
+    op.nodes.clear()  # A later head still shares what they compute.

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 from numpy.typing import NDArray
 
 from frcnn.core.contract import Arrays, graph_inputs
@@ -40,10 +39,10 @@ class HostBackend:
     def run(
         self,
         batch: Sequence[tuple[NDArray[Any], Size]],
-        suppressed: NDArray[np.int32] | None,
+        vetoes: Arrays | None,
         stages: Stages | None,
     ) -> Arrays:
-        inputs = graph_inputs(self.spec, batch, suppressed)
+        inputs = graph_inputs(self.spec, batch, vetoes)
         with self._running, timed(stages, "network"):
             return self.runner(inputs)
 

@@ -62,6 +62,8 @@ class OpenVinoRunner:
         shape = inputs[pixels_name(self._spec)].shape
         self._recent.append(shape)
         if shape not in self._fixed and self._recurs(shape) and self._make_room():
+            if set(self._recent) <= {*self._fixed, shape}:
+                vars(self).pop("_for_any_shape", None)  # It holds as much memory as any other.
             network = self._network.clone()
             network.reshape({name: values.shape for name, values in inputs.items()})
             _fuse_pooling(self._ov, network, self._pooling)
@@ -94,7 +96,8 @@ def _fuse_pooling(ov: Any, network: Any, names: list[str]) -> None:
         for value in node.outputs()
         for name in value.names
     }
-    if names and all(name in values for name in names):
-        table, rows, weights, sums = (values[name] for name in names)
-        if rows.get_partial_shape().is_static:  # It takes nothing else.
-            sums.replace(ov.opset13.embedding_bag_packed_sum(table, rows, weights).output(0))
+    for own in (names[start : start + 4] for start in range(0, len(names), 4)):
+        if all(name in values for name in own):
+            table, rows, weights, sums = (values[name] for name in own)
+            if rows.get_partial_shape().is_static:  # It takes nothing else.
+                sums.replace(ov.opset13.embedding_bag_packed_sum(table, rows, weights).output(0))

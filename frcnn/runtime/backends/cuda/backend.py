@@ -13,9 +13,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from frcnn.core.contract import Arrays, detail_types, result_types
+from frcnn.core.contract import Arrays, detail_types, map_types, result_types, veto_types
 from frcnn.core.errors import FrcnnError
 from frcnn.core.spec import ModelSpec, size_text
 from frcnn.media.device_arrays import DeviceArray, describe, gpu_index
@@ -47,7 +46,7 @@ class GpuBackend:
         """Whether to download the details even when no NMS needs finishing."""
         self._results, self._details = list(result_types(spec)), list(detail_types(spec))
         self._computing = threading.Lock()
-        self._suppressed_is_zero = False
+        self._zeroed: set[str] = set()
         self._lanes: queue.LifoQueue[Lane] = queue.LifoQueue()
         with ExitStack() as context:
             self.gpu = gpu = Gpu(index, context)
@@ -87,14 +86,12 @@ class GpuBackend:
             )
         return frame
 
-    def run(
-        self, batch: Sequence[Frame], suppressed: NDArray[np.int32] | None, stages: Stages | None
-    ) -> Arrays:
+    def run(self, batch: Sequence[Frame], vetoes: Arrays | None, stages: Stages | None) -> Arrays:
         lane = self._lanes.get()
         try:
             self._refuse_if_closed()
             with self.gpu.current():
-                return self._run(lane, batch, suppressed, stages)
+                return self._run(lane, batch, vetoes, stages)
         finally:
             self._lanes.put(lane)
 
@@ -102,7 +99,7 @@ class GpuBackend:
         self,
         lane: Lane,
         batch: Sequence[Frame],
-        suppressed: NDArray[np.int32] | None,
+        vetoes: Arrays | None,
         stages: Stages | None,
     ) -> Arrays:
         try:
@@ -112,7 +109,7 @@ class GpuBackend:
             with timed(stages, "staging"):
                 arrays = lane.upload(batch)
             with self._computing:
-                return self._compute(batch, arrays, suppressed, stages)
+                return self._compute(batch, arrays, vetoes, stages)
         except BaseException:
             # Nothing may still be reading the lane, or the caller's frames, when they are reused.
             with self._computing:
@@ -125,7 +122,7 @@ class GpuBackend:
         self,
         batch: Sequence[Frame],
         arrays: Sequence[DeviceArray],
-        suppressed: NDArray[np.int32] | None,
+        vetoes: Arrays | None,
         stages: Stages | None,
     ) -> Arrays:
         stream, marks = self._stream, iter(self._marks)
@@ -138,7 +135,7 @@ class GpuBackend:
         mark()
         for producer in {array.stream for array in arrays}:
             _wait_for(producer, stream, self._ready)
-        self._set_suppressed(suppressed)
+        self._set_vetoes(vetoes or {})
         mark()
         for i, (frame, array) in enumerate(zip(batch, arrays, strict=True)):
             self._kernel.launch(self._job(frame, array, tensors, i), stream)
@@ -148,6 +145,9 @@ class GpuBackend:
         self._buffers.start_download(tensors, self._results, stream)
         mark()
         outputs = self._buffers.finish_download(tensors, self._results, stream)
+        for name in map_types(self.spec):
+            rows = int(outputs["count"].max())
+            outputs[name] = self._buffers.download_rows(tensors, name, rows, stream)
         if self._details and (self.always_details or outputs["status"].any()):
             self._buffers.start_download(tensors, self._details, stream)
             outputs |= self._buffers.finish_download(tensors, self._details, stream)
@@ -162,16 +162,14 @@ class GpuBackend:
         image, size = (tensors[name].address_of(i) for name in ("images", "sizes"))
         return make_job(frame, array, self.spec.transform, image, size)
 
-    def _set_suppressed(self, suppressed: NDArray[np.int32] | None) -> None:
-        if self.spec.standalone:
-            return
-        if suppressed is not None:
-            self._suppressed_is_zero = False
-            self._buffers.upload("suppressed", suppressed, self._stream)
-        elif not self._suppressed_is_zero:
-            zeros = np.zeros(self.max_batch * self.spec.levels * self.spec.level_top_n, np.int32)
-            self._buffers.upload("suppressed", zeros, self._stream)
-            self._suppressed_is_zero = True
+    def _set_vetoes(self, vetoes: Arrays) -> None:
+        for name, kind in veto_types(self.spec, self.max_batch).items():
+            if name in vetoes:
+                self._zeroed.discard(name)
+                self._buffers.upload(name, vetoes[name], self._stream)
+            elif name not in self._zeroed:
+                self._buffers.upload(name, np.zeros(*kind), self._stream)
+                self._zeroed.add(name)
 
     def _refuse_if_closed(self) -> None:
         if not self._free.alive:

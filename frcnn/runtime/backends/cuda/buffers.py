@@ -89,6 +89,17 @@ class NetworkBuffers:
             for name in names
         }
 
+    def download_rows(
+        self, tensors: DeviceTensors, name: str, rows: int, stream: int
+    ) -> NDArray[np.float32]:
+        """Only each image's first `rows`. A hundred detections' keypoint maps take 21 MB."""
+        tensor = tensors[name]
+        wanted = np.ndarray(*tensor.type, self._host.data, self._offsets[name])[:, :rows]
+        for i, own in enumerate(wanted if rows else ()):
+            call("cuMemcpyDtoHAsync", own.ctypes.data, tensor.address_of(i), own.nbytes, stream)
+        call("cuStreamSynchronize", stream)
+        return wanted.copy()
+
 
 class Lane:
     """What one call needs to upload its frames: pinned memory, GPU memory and a stream."""
