@@ -65,10 +65,8 @@ def command(
     from frcnn.shrinking.slim import slim
     from frcnn.training.state import RunFiles
 
-    files, reading = (
-        RunFiles(output, resume=resume, force=force),
-        options.reading_from(source_options),
-    )
+    files = RunFiles(output, resume=resume, force=force)
+    reading = options.reading_from(source_options, with_shapes=True)
     images, validation = gather_images(inputs), load_dataset(val, split, reading) if val else None
     read: list[StrPath] = [*options.files_of(source, source_options), *inputs]
     files.check([*read, *(validation.files() if validation else ())])
@@ -87,7 +85,8 @@ def command(
         "multiply_adds": [sum(x.multiply_adds.values()) for x in (before, after)],
         "proposals": [before.proposals, after.proposals],
         "ms_in_pytorch": [before.ms, after.ms],
-        "AP": [before.ap, after.ap],
+        "AP": [None, None],
+        **{name: [ap, after.aps[name]] for name, ap in before.aps.items()},
     }
     notes = [describe_agreement(before, after)]
     if validation and {x.resolve() for x in images} & {
@@ -109,8 +108,9 @@ def command(
             ["proposals", str(before.proposals), str(after.proposals)],
             ["ms in PyTorch", f"{before.ms:.1f}", f"{after.ms:.1f}"],
         ]
-        if validation:
-            table.append([f"AP on {len(validation)} images", f"{before.ap:.1f}", f"{after.ap:.1f}"])
+        for name in before.aps:
+            cells = (f"{x.aps[name]:.1f}" for x in (before, after))
+            table.append([f"{name} on {len(validation or ())} images", *cells])
         options.table(table)
         click.echo("\n".join(notes))
     click.echo(f"Wrote {output}, and a chart in {files.chart.path}.", err=True)

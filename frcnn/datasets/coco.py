@@ -44,7 +44,8 @@ def read_coco(path: Path, reading: Reading) -> Dataset:
         name, corners = names[_key(item["category_id"])], (x, y, x + width, y + height)
         attributes = item.get("attributes")  # CVAT's.
         rotation = attributes.get("rotation") if isinstance(attributes, dict) else None
-        labelled = Labelled(name, corners, crowd, item.get("area"), rotation)
+        shapes = item.get("segmentation"), item.get("keypoints")
+        labelled = Labelled(name, corners, crowd, item.get("area"), rotation, *shapes)
         objects[_key(item["image_id"])].append(labelled)
     finder = _Finder(path, reading.images, images)
     entries = [

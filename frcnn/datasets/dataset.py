@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from frcnn.core.boxes import Floats
 from frcnn.core.errors import FrcnnError
 from frcnn.core.spec import Size
+from frcnn.datasets.shapes import Shapes
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class Sample:
     labels: NDArray[np.int64]
     ignored: NDArray[np.bool_]
     areas: Floats
+    shapes: Shapes | None = None
 
 
 @dataclass(frozen=True)

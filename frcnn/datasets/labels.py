@@ -1,5 +1,6 @@
 """Makes a dataset of what label files say, and checks it against the images themselves."""
 
+import itertools
 import logging
 import math
 from collections.abc import Iterable, Sequence
@@ -10,11 +11,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from frcnn.core.boxes import Floats, rescale
+from frcnn.core.boxes import Floats
 from frcnn.core.errors import FrcnnError
 from frcnn.core.spec import Size, size_text
 from frcnn.datasets.dataset import Dataset, Sample, listed
-from frcnn.media.images import orientation_steps, read_header
+from frcnn.datasets.shapes import Placement, Shapes
+from frcnn.media.images import read_header
 
 log = logging.getLogger(__name__)
 LabelFrame = Literal["upright", "stored"]
@@ -22,17 +24,19 @@ LabelFrame = Literal["upright", "stored"]
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """How to read a dataset. Each field is the command-line option of the same name."""
+    """How to read a dataset. Each field but the last is the command-line option of that name."""
 
     images: Path | None = None
     rescale_labels: bool = False
     labels_are: LabelFrame | None = None
+    with_shapes: bool = False
+    """Whether to keep masks and keypoints, which take far more memory than boxes."""
 
 
 class Labelled(NamedTuple):
     """One object as a file gives it. `corners` may be in any order.
 
-    `rotation` is in degrees, about the box's centre.
+    `rotation` is in degrees, about the box's centre. The last two fields are in COCO's forms.
     """
 
     name: str
@@ -40,6 +44,8 @@ class Labelled(NamedTuple):
     ignored: bool
     area: Any = None
     rotation: Any = None
+    segmentation: Any = None
+    keypoints: Any = None
 
 
 class Entry(NamedTuple):
@@ -83,7 +89,9 @@ def assemble(
     frames = _frames_of(photos, reading)
     if not reading.rescale_labels:
         _refuse_other_sizes(photos, frames)
-    samples = [_sample(photo, frame, labels) for photo, frame in zip(photos, frames, strict=True)]
+    samples = [
+        _sample(photo, frame, labels, reading) for photo, frame in zip(photos, frames, strict=True)
+    ]
     losses = [len(e.objects) - len(s.boxes) for e, s in zip(entries, samples, strict=True)]
     if any(losses):
         where = [entry.origin for entry, lost in zip(entries, losses, strict=True) if lost]
@@ -170,18 +178,19 @@ def _refuse_other_sizes(photos: Sequence[_Photo], frames: Sequence[LabelFrame]) 
         )
 
 
-def _sample(photo: _Photo, frame: LabelFrame, labels: dict[str, int]) -> Sample:
+def _sample(photo: _Photo, frame: LabelFrame, labels: dict[str, int], reading: Reading) -> Sample:
     entry, size = photo.entry, photo.size
     labelled, actual = _labelled_size(photo, frame), photo.size_in(frame)
-    corners = rescale(photo.boxes, labelled, actual).reshape(-1, 2, 2)
-    if frame == "stored":
-        swap, *flips = orientation_steps(photo.orientation)
-        corners = corners[..., ::-1] if swap else corners
-        corners = np.where(flips, np.array(size[::-1], np.float32) - corners, corners)
+    placement = Placement(labelled, photo.orientation if frame == "stored" else 1, size)
+    corners = placement.points(photo.boxes.reshape(-1, 2, 2))
     low, high = corners.min(1), corners.max(1)
     keep = (np.minimum(high, size[::-1]) > np.maximum(low, 0)).all(1)
     stated = np.array([number(item.area or 0, entry.origin) for item in entry.objects])
     stated *= math.prod(actual) / math.prod(labelled)
+    kept, shapes = list(itertools.compress(entry.objects, keep)), None
+    if reading.with_shapes and any(item.segmentation or item.keypoints for item in kept):
+        outlines, points = zip(*((x.segmentation, x.keypoints) for x in kept), strict=True)
+        shapes = Shapes(outlines, points, placement, entry.origin)
     return Sample(
         entry.image,
         size,
@@ -189,6 +198,7 @@ def _sample(photo: _Photo, frame: LabelFrame, labels: dict[str, int]) -> Sample:
         np.array([labels[item.name.casefold()] for item in entry.objects], np.int64)[keep],
         np.array([item.ignored for item in entry.objects], bool)[keep],
         np.where(stated > 0, stated, (high - low).prod(1)).astype(np.float32)[keep],
+        shapes,
     )
 
 

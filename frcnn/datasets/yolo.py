@@ -63,8 +63,7 @@ def read_yolo(path: Path, split: str | None, reading: Reading) -> Dataset:
     if not any(labels for _, labels in pairs):
         raise FrcnnError(f"None of the {len(pairs)} images of {path} has a YOLO label file.")
     class_names = _class_names(root, file, settings)
-    has_keypoints = "kpt_shape" in settings
-    entries = [_entry(*pair, class_names, reading, has_keypoints) for pair in pairs]
+    entries = [_entry(*pair, class_names, reading, settings.get("kpt_shape")) for pair in pairs]
     files = [x for x in (file, *(labels for _, labels in pairs)) if x]
     return assemble(entries, reading, files, list(class_names.values()) if class_names else ())
 
@@ -159,7 +158,7 @@ def _entry(
     file: Path | None,
     names: dict[int, str] | None,
     reading: Reading,
-    has_keypoints: bool,
+    keypoint_shape: Any,
 ) -> Entry:
     """An image with no file has no objects. With no names, a class is named by its label."""
     size, orientation = read_header(image)
@@ -171,11 +170,14 @@ def _entry(
             continue
         where = f"Line {line_number} of {file}"
         index, *values = (number(word, where) for word in line.split())
-        if len(values) in (4, 5) or (has_keypoints and len(values) > 4):  # A fifth is a score.
+        outline = keypoints = None
+        if len(values) in (4, 5) or (keypoint_shape and len(values) > 4):  # A fifth is a score.
             centre, half = np.array(values[:2]), np.array(values[2:4]) / 2
             points = np.array([centre - half, centre + half])
+            keypoints = _keypoints(values[4:], keypoint_shape, (width, height))
         elif len(values) >= 6 and len(values) % 2 == 0:
             points = np.reshape(values, (-1, 2))
+            outline = [(points * (width, height)).ravel()]
         else:
             raise FrcnnError(
                 f"{where} is neither a box nor a polygon: it has {len(values) + 1} numbers."
@@ -185,7 +187,17 @@ def _entry(
         if index != int(index) or index < 0 or (names and index not in names):
             raise FrcnnError(f"{where} has the class {index:g}, which is not among the names.")
         corners = [*points.min(0) * (width, height), *points.max(0) * (width, height)]
-        objects.append(
-            Labelled(names[int(index)] if names else str(int(index) + 1), corners, False)
-        )
+        name = names[int(index)] if names else str(int(index) + 1)
+        objects.append(Labelled(name, corners, False, segmentation=outline, keypoints=keypoints))
     return Entry(image, str(file or image), (None, None), objects, "upright")
+
+
+def _keypoints(values: list[float], shape: Any, sides: tuple[int, int]) -> list[float] | None:
+    """In COCO's form, if they fit `kpt_shape`. With two numbers each, (0, 0) is no point."""
+    stated = list(map(str, shape)) if isinstance(shape, list) else None
+    width = next((n for n in (2, 3) if stated == [f"{len(values) / n:g}", str(n)]), None)
+    if not (width and values):
+        return None
+    points = np.reshape(values, (-1, width))
+    visible = points[:, 2] if width == 3 else 2 * points.any(1)
+    return list(np.column_stack([points[:, :2] * sides, visible]).ravel())

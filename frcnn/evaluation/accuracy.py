@@ -15,6 +15,7 @@ from frcnn.core.errors import FrcnnError
 from frcnn.datasets import Dataset, Sample
 from frcnn.evaluation.verdicts import Verdict, judge
 
+Annotations = list[dict[str, Any]]
 COCO_CAP = 100
 """How many detections of a class in an image COCO counts."""
 
@@ -54,24 +55,29 @@ def measure_accuracy(
 ) -> Accuracy:
     """`dataset` must have the model's labels: see `Dataset.for_classes`."""
     labels, precision = _precision(dataset.samples, results, cap)
-    sizes = {"AP_small": 1, "AP_medium": 2, "AP_large": 3}
-    ap = {
-        "AP": _mean(precision[..., 0]),
-        "AP50": _mean(precision[0, ..., 0]),
-        "AP75": _mean(precision[5, ..., 0]),
-        **{name: _mean(precision[..., i]) for name, i in sizes.items()},
-    }
     columns = {
         dataset.class_names[label - 1]: precision[:, :, i, 0] for i, label in enumerate(labels)
     }
     return Accuracy(
-        ap,
+        summarised(precision),
         {name: _mean(values) or 0.0 for name, values in columns.items()},
         {name: values[0] for name, values in columns.items()},
         _overall_best_f1(dataset.samples, results),
         len(dataset),
         sum(int(np.bincount(found.labels).max(initial=0)) > cap for found in results),
     )
+
+
+def summarised(
+    precision: NDArray[np.float64], sizes: Sequence[str] = ("small", "medium", "large")
+) -> dict[str, float | None]:
+    """From the precision by IoU, recall, label and size, where size 0 is all of them."""
+    return {
+        "AP": _mean(precision[..., 0]),
+        "AP50": _mean(precision[0, ..., 0]),
+        "AP75": _mean(precision[5, ..., 0]),
+        **{f"AP_{size}": _mean(precision[..., i]) for i, size in enumerate(sizes, 1)},
+    }
 
 
 def average_precision(
@@ -117,19 +123,32 @@ def _by_label(
 
 
 def _class_precision(truths: Floats, founds: Floats, cap: int) -> NDArray[np.float64]:
-    images = np.union1d(truths[:, 0], founds[:, 0]).astype(int).tolist()
-
-    def coco(rows: Floats, last_column: str, kind: type) -> Any:
-        annotations = [
-            {"id": i, "image_id": int(image), "category_id": 1, "bbox": box, "area": area}
-            | {"iscrowd": 0, last_column: kind(last)}
-            for i, (image, *box, area, last) in enumerate(rows.tolist(), 1)
+    def annotations(rows: Floats, last_column: str, kind: type) -> Annotations:
+        return [
+            {"image_id": int(image), "bbox": box, "area": area, last_column: kind(last)}
+            for image, *box, area, last in rows.tolist()
         ]
-        content = {"images": [{"id": i} for i in images], "categories": [{"id": 1}]}
-        return COCO(content | {"annotations": annotations}, print_function=_silent)
 
-    sides = coco(truths, "iscrowd", int), coco(founds, "score", float)
-    evaluator = COCOeval_faster(*sides, "bbox", print_function=_silent)
+    sides = annotations(truths, "iscrowd", int), annotations(founds, "score", float)
+    return coco_precision(*sides, "bbox", cap)
+
+
+def coco_precision(
+    truths: Annotations, founds: Annotations, kind: Any, cap: int, **settings: Any
+) -> NDArray[np.float64]:
+    """One class's precision by IoU, recall and size. `kind` is COCO's name for what is compared."""
+    images = sorted({item["image_id"] for item in (*truths, *founds)})
+
+    def coco(items: Annotations) -> Any:
+        numbered = [{"id": i, "category_id": 1, "iscrowd": 0} | x for i, x in enumerate(items, 1)]
+        # Masks have their own sizes, so the images' do not matter.
+        listed = [{"id": i, "height": 1, "width": 1} for i in images]
+        content = {"images": listed, "categories": [{"id": 1}], "annotations": numbered}
+        return COCO(content, print_function=_silent)
+
+    evaluator = COCOeval_faster(
+        coco(truths), coco(founds), kind, print_function=_silent, **settings
+    )
     evaluator.params.maxDets = [cap]
     evaluator.evaluate()
     evaluator.accumulate()

@@ -3,19 +3,27 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from frcnn.core.boxes import Floats
 from frcnn.core.detections import Detections
 from frcnn.core.errors import FrcnnError, first_line
 from frcnn.core.files import read_bytes, read_text
+from frcnn.core.masks import Masks, RunLengths, checked_run_lengths
 from frcnn.datasets.coco import read_ids
 from frcnn.datasets.dataset import match_classes
 from frcnn.datasets.paths import PathIndex, parts_of
 from frcnn.media.images import read_header
 
-Row = tuple[Sequence[float], float, int]
-"""A box, its score and its label."""
+
+class Row(NamedTuple):
+    box: Sequence[float]
+    score: float
+    label: int
+    mask: RunLengths | None
+    keypoints: Floats | None
 
 
 def is_answers_file(path: str) -> bool:
@@ -42,29 +50,40 @@ class Answers:
             ) from error
         self._rows = _pair(path, saved, images)
         for rows in self._rows.values():
-            if unknown := [label for *_, label in rows if not 1 <= label <= len(class_names)]:
+            if unknown := [row.label for row in rows if not 1 <= row.label <= len(class_names)]:
                 raise FrcnnError(
                     f"{path} has the label {unknown[0]}, and the model's run from 1 to "
                     f"{len(class_names)}."
                 )
 
     def predict(self, image: Path) -> Detections:
-        rows = sorted(self._rows[image], key=lambda row: -row[1])
-        boxes = np.array([box for box, _, _ in rows], np.float32).reshape(-1, 4)
-        scores = np.array([score for _, score, _ in rows], np.float32)
-        labels = np.array([label for _, _, label in rows], np.int64)
-        return Detections(boxes, scores, labels, read_header(image)[0], self._class_names)
+        rows, size = sorted(self._rows[image], key=lambda row: -row.score), read_header(image)[0]
+        masks = [row.mask for row in rows if row.mask]
+        if any(tuple(mask["size"]) != size for mask in masks):
+            raise FrcnnError(f"The saved masks for {image} are for an image of another size.")
+        points = [row.keypoints for row in rows if row.keypoints is not None]
+        return Detections(
+            np.array([row.box for row in rows], np.float32).reshape(-1, 4),
+            np.array([row.score for row in rows], np.float32),
+            np.array([row.label for row in rows], np.int64),
+            size,
+            self._class_names,
+            Masks.from_run_lengths(masks, size) if len(masks) == len(rows) > 0 else None,
+            np.array(points) if len(points) == len(rows) > 0 else None,
+        )
 
 
-def _row(box: Sequence[float], score: float, label: int) -> Row:
+def _row(box: Sequence[float], label: int, mask: Any, item: dict[str, Any]) -> Row:
     x1, y1, x2, y2 = map(float, box)
-    return (x1, y1, x2, y2), float(score), int(label)
+    points = np.array(item["keypoints"], np.float32).reshape(-1, 3) if "keypoints" in item else None
+    mask = checked_run_lengths(mask) if mask else None
+    return Row((x1, y1, x2, y2), float(item["score"]), int(label), mask, points)
 
 
 def _read_lines(path: Path) -> dict[str, list[Row]]:
     lines = map(json.loads, filter(str.strip, read_text(path).split("\n")))
     return {
-        line["source"]: [_row(x["box"], x["score"], x["label"]) for x in line["detections"]]
+        line["source"]: [_row(x["box"], x["label"], x.get("mask"), x) for x in line["detections"]]
         for line in lines
         if "error" not in line
     }
@@ -83,7 +102,8 @@ def _read_coco(path: Path, dataset: Path, class_names: Sequence[str]) -> dict[st
     saved: dict[str, list[Row]] = {name: [] for name in files.values()}
     for item in items:
         x, y, width, height = item["bbox"]
-        row = _row((x, y, x + width, y + height), item["score"], labels[item["category_id"]])
+        box, label = (x, y, x + width, y + height), labels[item["category_id"]]
+        row = _row(box, label, item.get("segmentation"), item)
         saved[files[item["image_id"]]].append(row)
     return saved
 

@@ -11,7 +11,7 @@ from frcnn.core.errors import FrcnnError
 from frcnn.core.settings import Overrides
 from frcnn.core.spec import Size
 from frcnn.evaluation.agreement import distance
-from frcnn.models.build import with_settings
+from frcnn.models.build import with_settings, without_maps
 from frcnn.models.faster_rcnn import FasterRCNN
 
 _COUNTS = (100, 150, 200, 300, 500)
@@ -24,6 +24,7 @@ _FOR_EACH_OBJECT = 4
 def fewest_proposals(model: FasterRCNN, images: Iterable[tuple[Tensor, Size]]) -> Overrides:
     """Settings with which its detections barely change. Refuses images in which it finds
     nothing."""
+    model = without_maps(model)
     settings = model.design.settings
     choices = [
         {"proposals": count, "level_proposals": min(settings.level_proposals, 2 * count)}

@@ -3,6 +3,8 @@
 Narrowing and distilling both try to keep these the same.
 """
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,9 +14,23 @@ from torch import Tensor, nn
 from frcnn.core.contract import INVALID
 from frcnn.core.spec import Size
 from frcnn.models.anchors import measure
+from frcnn.models.boxes import clip_boxes
+from frcnn.models.design import MAP_KINDS
 from frcnn.models.faster_rcnn import FasterRCNN
+from frcnn.models.final_nms import ExactFinalNms
+from frcnn.models.roi_heads import own_channel
 
-_ROIS = 128
+_ROIS, _OBJECTS = 128, 12
+_MASK_WEIGHT, _KEYPOINT_WEIGHT = 8.0, 0.25
+
+
+class Objects(NamedTuple):
+    """The U detections that the mask and keypoint heads are run on."""
+
+    boxes: Tensor
+    labels: Tensor
+    weights: Tensor
+    """Their scores, as shares of the sum."""
 
 
 class Raw(NamedTuple):
@@ -28,6 +44,11 @@ class Raw(NamedTuple):
     """(V, C + 1)."""
     box_deltas: Tensor
     """(V, C, 4)."""
+    objects: Objects | None = None
+    mask_logits: Tensor | None = None
+    """(U, cells)."""
+    keypoint_logits: Tensor | None = None
+    """(U, keypoints, cells)."""
 
 
 class Pass:
@@ -49,12 +70,40 @@ class Pass:
         chosen = rpn.select(boxes, scores, scores > INVALID, count)
         return chosen.boxes[chosen.valid]
 
-    def finish(self, rois: Tensor) -> Raw:
-        image = torch.zeros(len(rois), dtype=torch.int64, device=rois.device)
-        logits, deltas = self._model.roi_heads.classify(self._features, self._grids, rois, image)
-        return Raw(
+    def finish(self, rois: Tensor, objects: Objects | None = None) -> Raw:
+        """With no `objects`, the heads get those that the model finds among the `rois`."""
+        heads, kinds = self._model.roi_heads, self._model.layers.map_kinds
+        logits, deltas = heads.classify(self._features, self._grids, rois, _first_image(rois))
+        raw = Raw(
             torch.cat(self._logits, 1)[0], torch.cat(self._deltas, 1)[0], logits, deltas[:, 1:]
         )
+        if not kinds:
+            return raw
+        boxes, labels, _ = objects = objects or self._objects(rois, logits, deltas)
+        masks, points = (
+            heads.map_logits(kind, self._features, self._grids, boxes, _first_image(boxes))
+            if kind in kinds
+            else None
+            for kind in MAP_KINDS
+        )
+        return raw._replace(
+            objects=objects,
+            mask_logits=None if masks is None else own_channel(masks, labels).flatten(1),
+            keypoint_logits=None if points is None else points.flatten(2),
+        )
+
+    @torch.no_grad()
+    def _objects(self, rois: Tensor, logits: Tensor, deltas: Tensor) -> Objects:
+        scores, spec = logits.softmax(1)[None, :, 1:], self._model.spec
+        boxes = self._model.roi_heads.coder.decode(deltas[None, :, 1:], rois[None, :, None])
+        boxes = clip_boxes(boxes, torch.tensor([self._size], device=rois.device))
+        best = replace(spec.detections, top_n=min(_OBJECTS, scores.numel()))
+        boxes, scores, labels, _ = (x[0] for x in ExactFinalNms(best)(boxes, scores))
+        return Objects(boxes, labels, scores.relu() / scores.relu().sum().clamp(min=1))
+
+
+def _first_image(boxes: Tensor) -> Tensor:
+    return torch.zeros(len(boxes), dtype=torch.int64, device=boxes.device)
 
 
 def random_projection(raw: Raw) -> Tensor:
@@ -69,17 +118,26 @@ def random_projection(raw: Raw) -> Tensor:
     foreground = raw.class_logits.detach().softmax(1)[:, 1:]
     anchors, rois = is_object.sum().clamp(min=8), foreground.sum().clamp(min=8)
     centred = raw.class_logits - (classes * raw.class_logits).sum(1, keepdim=True)
-    weighted = (
+    weighted = [
         (raw.objectness, 0.25 * is_object * (1.1 - is_object) / anchors),
         (raw.anchor_deltas, 4 * is_object[:, None] / anchors),
         (centred, 0.25 * classes / rois),
         (raw.box_deltas, foreground[..., None] / rois),
-    )
+    ]
+    if raw.objects and raw.mask_logits is not None:
+        inside = raw.mask_logits.detach().div(2).sigmoid()
+        share = raw.objects.weights[:, None] / inside.shape[1]
+        weighted.append((raw.mask_logits, _MASK_WEIGHT / 4 * inside * (1 - inside) * share))
+    if raw.objects and raw.keypoint_logits is not None:
+        places = raw.keypoint_logits.detach().softmax(2)
+        centred = raw.keypoint_logits - (places * raw.keypoint_logits).sum(2, keepdim=True)
+        share = raw.objects.weights[:, None, None] / places.shape[1]
+        weighted.append((centred, _KEYPOINT_WEIGHT * places * share))
     return torch.stack([(x * torch.randn_like(x) * w.sqrt()).sum() for x, w in weighted]).sum()
 
 
 def difference(student: Raw, teacher: Raw) -> Tensor:
-    """The four losses of distilling, in `Raw`'s order. Each is zero where the two agree."""
+    """The losses of distilling, in `Raw`'s order. Each is zero where the two agree."""
     is_object, classes = teacher.objectness.sigmoid(), teacher.class_logits.softmax(1)
     anchors, rois = is_object.sum().clamp(min=8), classes[:, 1:].sum().clamp(min=8)
     entropy = partial(
@@ -94,4 +152,22 @@ def difference(student: Raw, teacher: Raw) -> Tensor:
         4 * nn.functional.kl_div(ours, theirs, reduction="sum", log_target=True) / rois,
         0.5 * (classes[:, 1:] * box_gaps).sum() / rois,
     )
-    return torch.stack(losses)
+    return torch.stack([*losses, *_map_differences(student, teacher)])
+
+
+def _map_differences(student: Raw, teacher: Raw) -> Iterator[Tensor]:
+    """The divergence of each pixel's probability, and of where each keypoint is."""
+    if teacher.objects is None:
+        return
+    divergence = partial(nn.functional.kl_div, reduction="none", log_target=True)
+    if student.mask_logits is not None and teacher.mask_logits is not None:
+        ours, theirs = (
+            nn.functional.logsigmoid(torch.stack([x, -x]) / 2)
+            for x in (student.mask_logits, teacher.mask_logits)
+        )
+        yield _MASK_WEIGHT * divergence(ours, theirs).sum(0).mean(1) @ teacher.objects.weights
+    if student.keypoint_logits is not None and teacher.keypoint_logits is not None:
+        ours, theirs = (
+            x.log_softmax(2) for x in (student.keypoint_logits, teacher.keypoint_logits)
+        )
+        yield _KEYPOINT_WEIGHT * divergence(ours, theirs).sum(2).mean(1) @ teacher.objects.weights

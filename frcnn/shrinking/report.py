@@ -13,7 +13,9 @@ from frcnn.evaluation.accuracy import average_precision
 from frcnn.evaluation.agreement import RULES, Agreement
 from frcnn.evaluation.latency import median_latency
 from frcnn.evaluation.plots import chart
+from frcnn.evaluation.shape_accuracy import compacted, keypoint_accuracy, mask_accuracy
 from frcnn.models.faster_rcnn import FasterRCNN
+from frcnn.runtime.detector import Detector
 from frcnn.shrinking.work import work_by_layer
 from frcnn.sources.torch_detector import torch_detector
 
@@ -21,19 +23,24 @@ _PARTS = {
     "backbone.fpn": "FPN",
     "backbone": "backbone",
     "rpn": "RPN head",
-    "roi_heads": "box head",
+    "roi_heads.box": "box head",
+    "roi_heads.mask": "mask head",
+    "roi_heads.keypoint": "keypoint head",
 }
 _LOSS_NAMES = ("objectness", "proposal boxes", "classes", "boxes")
 
 
 @dataclass(frozen=True)
 class Figures:
-    """`multiply_adds` is by part, for a 4:3 photo. `ms` is in PyTorch, from pixels to boxes."""
+    """`multiply_adds` is by part, for a 4:3 photo. `ms` is in PyTorch, from pixels to boxes.
+
+    `aps` has "AP" for the boxes, and "mask AP" and "keypoint AP" where they can be measured.
+    """
 
     multiply_adds: dict[str, int]
     proposals: int
     ms: float
-    ap: float | None
+    aps: dict[str, float | None]
     found: list[Detections] = field(repr=False)
 
 
@@ -44,12 +51,21 @@ def measure_model(
     for name, work in work_by_layer(model).items():
         parts[next(part for x, part in _PARTS.items() if name.startswith(x))] += work.multiply_adds
     with torch_detector(model, device=device) as detector:
-        found, ap = detector.predict_batch(images), None
-        ms = median_latency(detector, images)
-        if validation:
-            results = detector.predict_batch([sample.path for sample in validation.samples])
-            ap = average_precision(validation.samples, results)
-    return Figures(parts, model.spec.proposals.top_n, ms, ap, found)
+        found, ms = detector.predict_batch(images), median_latency(detector, images)
+        aps = _aps(detector, validation) if validation else {}
+    used = {part: count for part, count in parts.items() if count}
+    return Figures(used, model.spec.proposals.top_n, ms, aps, found)
+
+
+def _aps(detector: Detector, data: Dataset) -> dict[str, float | None]:
+    spec, samples = detector.spec, data.samples
+    results = list(map(compacted, detector.stream([sample.path for sample in samples])))
+    shapes = {
+        "mask AP": spec.masks and mask_accuracy(samples, results, spec.detections.top_n),
+        "keypoint AP": spec.keypoints and keypoint_accuracy(samples, results),
+    }
+    measured = {name: aps["AP"] for name, aps in shapes.items() if aps}
+    return {"AP": average_precision(samples, results), **measured}
 
 
 def describe_agreement(before: Figures, after: Figures) -> str:
@@ -59,11 +75,12 @@ def describe_agreement(before: Figures, after: Figures) -> str:
     if agreement.share is None:
         return f"Neither model found anything sure in the {agreement.images} held-out images."
     rule = agreement.rule
+    shapes = f", with alike {agreement.also_compared}" if agreement.also_compared else ""
     return (
         f"It is a different model. On {agreement.images} held-out images, {agreement.pairs} of "
         f"{agreement.counted} detections that score {rule.counted_from} or more "
         f"({agreement.share:.1%}) have a counterpart in the other model: the same class, an IoU of "
-        f"{rule.min_iou}, and a score within {rule.max_score_gap}."
+        f"{rule.min_iou}, and a score within {rule.max_score_gap}{shapes}."
     )
 
 
@@ -79,6 +96,7 @@ def plot_slimming(
         left.set(xlabel="Multiply-adds an image, in billions", ylim=(1.6, -0.6))
         left.legend(loc="lower right")
         for right in others:
-            right.plot(list(losses), list(losses.values()), label=_LOSS_NAMES)
+            heads = [part for part in ("mask head", "keypoint head") if part in after.multiply_adds]
+            right.plot(list(losses), list(losses.values()), label=[*_LOSS_NAMES, *heads])
             right.set(xlabel="Step", title="Difference from the original", ylim=(0, None))
             right.legend()

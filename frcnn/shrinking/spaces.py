@@ -49,10 +49,15 @@ def find_spaces(model: FasterRCNN) -> list[Space]:
         maps = model.features(images)
         outputs = [x for level in model.rpn.head(maps) for x in level]
     # RoIAlign only takes weighted sums of the maps' cells.
-    pooled = images.new_zeros(2, maps[0].shape[1], *heads.pool.pooling.output_size)
-    watcher.tag(pooled, watcher.merge([watcher.space_of(x) for x in maps]))
-    with watcher:
-        outputs += heads.box_predictor(heads.box_head(pooled))
+    pyramid = watcher.merge([watcher.space_of(x) for x in maps])
+    for kind in (None, *model.layers.map_kinds):
+        pooled = images.new_zeros(2, maps[0].shape[1], *model.design.pool_rule(kind).size)
+        watcher.tag(pooled, pyramid)
+        with watcher:
+            if kind:
+                outputs.append(heads.run_head(kind, pooled))
+            else:
+                outputs += heads.box_predictor(heads.box_head(pooled))
     for output in outputs:
         watcher.space_of(output).is_fixed = True
     return [space for space in watcher.spaces if space.readers and not space.is_fixed]
