@@ -66,7 +66,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-test-triton: .venv-triton/ready
+out/heads.onnx: .venv/dev $(wildcard frcnn/*/*.py frcnn/*/*/*.py)
+	$(BIN)/frcnn export tests.heads.models:both -o $@ --target cpu
+
+test-triton: .venv-triton/ready out/heads.onnx
 	.venv-triton/bin/pytest tests/serving/test_triton.py
 
 # The runtime, with no torch, on the Python, NumPy, ONNX Runtime and bindings of JetPack 6.

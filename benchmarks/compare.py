@@ -31,6 +31,7 @@ from frcnn import Detections
 from frcnn.cli import options
 from frcnn.core.errors import first_line
 from frcnn.core.files import write_bytes
+from frcnn.core.masks import Masks
 from frcnn.datasets import Dataset, load_dataset
 from frcnn.evaluation.agreement import RULES, Agreement
 from frcnn.evaluation.latency import peak_host_memory, percentiles, time_calls, warm_up
@@ -40,7 +41,7 @@ from frcnn.runtime.machine import describe_machine
 from frcnn.runtime.model_files import read_model
 
 RESULTS = Path(__file__).with_name("results")
-SHAPES = {"4:3": (640, 480), "16:9": (1280, 720), "tall": (480, 640)}
+SHAPES = {"4:3": (640, 480), "16:9": (1280, 720), "tall": (480, 640), "1080p": (1920, 1080)}
 """Each photo is cropped and scaled to these widths and heights."""
 _detect: Any = None
 
@@ -65,7 +66,9 @@ class Course:
 @click.argument("images", type=options.PATH, nargs=-1, required=True)
 @click.option("--name", required=True, help="The model's name in the results.")
 @click.option("--count", default=4, show_default=True, help="How many photos of each shape.")
-@click.option("--shape", "shapes", type=click.Choice(SHAPES), multiple=True, help="[default: all]")
+@click.option(
+    "--shape", "shapes", type=click.Choice(SHAPES), multiple=True, help="[default: all but 1080p]"
+)
 @click.option("--val", type=options.PATH, help="Labelled images, for the AP of inexact routes.")
 @click.option("--split", help="Of those.")
 @click.option("--classes", help="The model's, as for frcnn export.")
@@ -94,7 +97,7 @@ def main(
     pictures = [load_frame(file).to_pil() for file in find_images(images)[:count]]
     photos = {
         shape: [np.array(ImageOps.fit(picture, SHAPES[shape])) for picture in pictures]
-        for shape in shapes or SHAPES
+        for shape in shapes or list(SHAPES)[:3]
     }
     machine, loaded = describe_machine(), load(source)
     every_photo = [photo for alike in photos.values() for photo in alike]
@@ -143,8 +146,8 @@ def _race(routes: list[Route], course: Course, rounds: int, deadline: float) -> 
                 continue
             if route.is_exact:
                 agreement = Agreement(RULES["fp32"])
-                for wanted, arrays in zip(course.expected, found, strict=True):
-                    agreement.add(None, wanted, Detections(*arrays, wanted.image_size, ()))
+                for wanted, own in zip(course.expected, found, strict=True):
+                    agreement.add(None, wanted, own)
                 row["matched"] = agreement.share and round(agreement.share, 4)
             running.append((route, pool, row, defaultdict(list)))
         for _, (shape, alike) in itertools.product(range(rounds), course.photos.items()):
@@ -159,7 +162,7 @@ def _race(routes: list[Route], course: Course, rounds: int, deadline: float) -> 
             row["host_mb"] = round(pool.submit(peak_host_memory).result() / 1e6)
             if course.data and not route.is_exact:
                 files = [sample.path for sample in course.data.samples]
-                found = [Detections(*x, (0, 0), ()) for x in pool.map(_detect_in, files)]
+                found = list(pool.map(_detect_in, files))
                 row["ap"] = course.average_precision(found)
     return rows
 
@@ -183,7 +186,7 @@ def _start(route: Route, photos: list[Any]) -> list[Any]:
     global _detect
     _detect = route.open()
     warm_up(_detect, photos)
-    return [_detect(photo) for photo in photos]
+    return list(map(_detections, photos))
 
 
 def _round(photos: list[Any]) -> list[float]:
@@ -191,7 +194,16 @@ def _round(photos: list[Any]) -> list[float]:
 
 
 def _detect_in(file: Path) -> Any:
-    return _detect(np.array(load_frame(file).to_pil()))
+    return _detections(np.array(load_frame(file).to_pil()))
+
+
+def _detections(photo: Any) -> Detections:
+    (boxes, scores, labels, *masks), size = _detect(photo), photo.shape[:2]
+    found = Detections(boxes, scores, labels, size, ())
+    if masks:
+        bitmaps = (mask.reshape(size) > 0.5 for mask in masks[0])
+        found = dataclasses.replace(found, masks=Masks.from_bitmaps(bitmaps, size))
+    return found
 
 
 if __name__ == "__main__":

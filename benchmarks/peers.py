@@ -1,6 +1,7 @@
 """The other ways to run a torchvision Faster R-CNN, each set up as its best user would.
 
-Each gives a function from uint8 RGB pixels on the host to boxes, scores and labels on the host.
+Each gives a function from uint8 RGB pixels on the host to boxes, scores and labels on the host, and
+then any masks, as whole images.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from frcnn.runtime.backends.cpu.onnx_runtime import import_onnxruntime
 from frcnn.runtime.backends.cpu.openvino import import_openvino
 
 Detect = Callable[[Any], Any]
-OUTPUTS = ["boxes", "scores", "labels"]
+OUTPUTS = ["boxes", "scores", "labels", "masks"]
 
 
 def torchvision(model: Any, device: str, *, half: bool = False, compiled: bool = False) -> Detect:
@@ -42,16 +44,21 @@ def torchvision(model: Any, device: str, *, half: bool = False, compiled: bool =
         image = torch.tensor(pixels).to(device).permute(2, 0, 1) / 255  # Converted after the copy.
         with torch.autocast("cuda" if on_gpu else "cpu", enabled=half):
             found = model([image])[0]
-        return [found[name].cpu().numpy() for name in OUTPUTS]
+        return [found[name].cpu().numpy() for name in OUTPUTS if name in found]
 
     return detect
 
 
-def export_old(model: Any, pixels: Any, path: Path) -> None:
-    """With the TorchScript exporter: the default one fails on this model."""
+def export_old(model: Any, pixels: Any, path: Path, *, pastes: bool = True) -> None:
+    """With the TorchScript exporter: the default one fails on this model.
+
+    Unless it `pastes` them, which takes a Loop, its masks stay small.
+    """
     import torch
 
-    with warnings.catch_warnings():
+    paste = "torchvision.models.detection.transform.paste_masks_in_image"
+    small = mock.patch(paste, lambda masks, *_: masks)
+    with warnings.catch_warnings(), contextlib.nullcontext() if pastes else small:
         warnings.simplefilter("ignore")
         torch.onnx.export(
             model.eval(),
@@ -60,7 +67,7 @@ def export_old(model: Any, pixels: Any, path: Path) -> None:
             dynamo=False,
             opset_version=17,
             input_names=["image"],
-            output_names=["boxes", "labels", "scores"],
+            output_names=["boxes", "labels", "scores", *["masks"] * model.roi_heads.has_mask()],
             dynamic_axes={"image": {1: "height", 2: "width"}},
         )
 
@@ -75,7 +82,8 @@ def onnxruntime(path: Path, device: str, *, half: bool = False) -> Detect:
     session = ort.InferenceSession(model, providers=[(provider, settings)])
     if provider not in session.get_providers():
         raise RuntimeError(f"{provider} did not start")
-    return lambda pixels: session.run(OUTPUTS, {"image": _floats(pixels)})
+    names = OUTPUTS[: len(session.get_outputs())]
+    return lambda pixels: session.run(names, {"image": _floats(pixels)})
 
 
 def openvino(path: Path, timed_sizes: Collection[tuple[int, int]]) -> Detect:
@@ -93,7 +101,22 @@ def openvino(path: Path, timed_sizes: Collection[tuple[int, int]]) -> Detect:
     def detect(pixels: Any) -> Any:
         size = pixels.shape[:2] if pixels.shape[:2] in timed_sizes else None
         outputs = request_for(size).infer([_floats(pixels)], share_inputs=True)
-        return [outputs[name] for name in OUTPUTS]
+        return [outputs[name] for name in OUTPUTS[: len(outputs)]]
+
+    return detect
+
+
+def pasting_on_the_host(open_route: Callable[[], Detect]) -> Detect:
+    """For an export whose masks stay small, with torchvision's own function."""
+    import torch
+    from torchvision.models.detection.roi_heads import paste_masks_in_image
+
+    inner = open_route()
+
+    def detect(pixels: Any) -> Any:
+        *rest, masks = inner(pixels)
+        pasted = paste_masks_in_image(torch.tensor(masks), torch.tensor(rest[0]), pixels.shape[:2])
+        return [*rest, pasted.numpy()]
 
     return detect
 
@@ -129,7 +152,7 @@ def tensorrt(path: Path, sizes: Sequence[tuple[int, int]], *, half: bool = False
 
     def detect(pixels: Any) -> Any:
         outputs = runner.infer({"image": _floats(pixels)}, check_inputs=False)
-        return [outputs[name].copy() for name in OUTPUTS]
+        return [outputs[name].copy() for name in OUTPUTS if name in outputs]
 
     return detect
 

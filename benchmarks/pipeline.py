@@ -251,6 +251,34 @@ def accuracy(images: int, classes: int) -> None:
 
 
 @main.command()
+def masks() -> None:
+    """The memory that 100 masks on a 4K frame take, with boxes of up to the whole frame."""
+    import tracemalloc
+
+    from frcnn import Detections
+    from frcnn.core.masks import Masks
+    from frcnn.jobs.running import _describe
+
+    rng, size = np.random.default_rng(0), (2160, 3840)
+    boxes = np.sort(rng.random((100, 2, 2)) * size[::-1], 1).reshape(-1, 4).astype(np.float32)
+    boxes[0] = 0, 0, *size[::-1]
+    radii = np.hypot(*np.mgrid[-1:1:28j, -1:1:28j])
+    maps = (1.3 - radii + rng.normal(0, 0.05, (100, 28, 28))).astype(np.float32)
+    ones = np.ones(100, np.float32)
+    tracemalloc.start()
+    own = Masks.from_maps(maps, boxes, size, "resized")
+    figures = {"held_mb": tracemalloc.get_traced_memory()[0] / 1e6}
+    found = Detections(boxes, ones, ones.astype(int), size, ("a",), own)
+    jobs = {"each_mask": lambda: [mask.any() for mask in own], "json": lambda: _describe(found)}
+    for name, job in jobs.items():
+        job()
+        tracemalloc.reset_peak()
+        (ms,) = time_calls(lambda job: job(), [job], 0, 1)
+        figures |= {f"{name}_ms": ms, f"{name}_peak_mb": tracemalloc.get_traced_memory()[1] / 1e6}
+    report(**figures)
+
+
+@main.command()
 @click.argument("source")
 @click.argument("dataset", type=options.PATH)
 def train(source: str, dataset: Path) -> None:

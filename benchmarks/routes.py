@@ -74,6 +74,9 @@ class Workload:
         if not self.old_file.exists():
             peers.export_old(load(self.source).reference.model, self.photos[0], self.old_file)
 
+    def export_unpasted(self, output: Path) -> None:
+        peers.export_old(load(self.source).reference.model, self.photos[0], output, pastes=False)
+
     def quantize_old(self, output: Path, overrides: Overrides) -> None:
         model = load(self.source).with_settings(overrides).reference.model
         peers.export_old(model, self.photos[0], floats := output.with_suffix(".onnx"))
@@ -99,6 +102,14 @@ def cpu_routes(work: Workload) -> list[Route]:
         ),
         Route("old export, OpenVINO", "fp32", on_openvino, work.export_old, ("openvino",)),
     ]
+    if load(work.source).model.spec.masks:
+        small = work.folder / "small-masks.onnx"
+        opener = partial(peers.pasting_on_the_host, partial(peers.openvino, small, work.sizes))
+        name, export = (
+            "old export, OpenVINO, pasted in PyTorch",
+            partial(work.export_unpasted, small),
+        )
+        routes.append(Route(name, "fp32", opener, export, ("openvino",)))
     helped = {"old export, NNCF": {}}
     if fewer := work.fewer_proposals:
         helped[f"old export, NNCF, {fewer['proposals']} proposals"] = fewer
@@ -195,6 +206,7 @@ def _in_torch(source: str, precision: Precision) -> peers.Detect:
 def _giving_arrays(detector: Detector) -> peers.Detect:
     def detect(pixels: Any) -> Any:
         found = detector.predict(pixels)
-        return found.boxes, found.scores, found.labels
+        masks = [] if found.masks is None else [list(found.masks)]
+        return found.boxes, found.scores, found.labels, *masks
 
     return detect

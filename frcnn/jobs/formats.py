@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from frcnn.core.masks import coco_masks
+
 Result = dict[str, Any]
 """One JSON line of `frcnn predict`: an image, a page or a frame, or else an error."""
 
@@ -96,7 +98,7 @@ class CocoResults(Format):
                     "score": detection["score"],
                     "area": round(width * height, 4),
                     "iscrowd": 0,
-                }
+                } | _coco_shapes(detection)
                 pieces.append(("\n" if self._count == 1 else ",\n") + json.dumps(annotation))
         return "".join(pieces)
 
@@ -104,13 +106,29 @@ class CocoResults(Format):
         return "\n]\n"
 
 
+def _coco_shapes(detection: dict[str, Any]) -> dict[str, Any]:
+    """An annotation's fields for a mask and keypoints. COCO has no place for the points' scores."""
+    fields: dict[str, Any] = {}
+    if mask := detection.get("mask"):
+        fields |= {"segmentation": mask, "area": int(coco_masks().area(mask))}
+    if points := detection.get("keypoints"):
+        fields |= {
+            # 2 is visible, and 1 hidden.
+            "keypoints": [value for x, y, score in points for value in (x, y, 1 + (score > 0))],
+            "num_keypoints": len(points),
+            "keypoint_scores": [score for _, _, score in points],
+        }
+    return fields
+
+
 class CocoDataset(CocoResults):
     """A whole dataset, for `COCO()` or a labelling tool."""
 
     HEAD = '{"info": {}, "categories": '
 
-    def __init__(self, class_names: Sequence[str]) -> None:
-        self._categories = [{"id": i, "name": name} for i, name in enumerate(class_names, 1)]
+    def __init__(self, class_names: Sequence[str], keypoints: int = 0) -> None:
+        points = {"keypoints": [str(i + 1) for i in range(keypoints)]} if keypoints else {}
+        self._categories = [{"id": i, "name": x, **points} for i, x in enumerate(class_names, 1)]
         self._images: list[Result] = []
         super().__init__({}, {i: i for i in range(1, len(class_names) + 1)})
 
@@ -199,4 +217,10 @@ def _read_coco_dataset(file: IO[str]) -> Iterator[Result]:
 def _detection(annotation: dict[str, Any], label: int) -> dict[str, Any]:
     x, y, width, height = annotation["bbox"]
     box = [x, y, round(x + width, 4), round(y + height, 4)]
-    return {"box": box, "score": annotation["score"], "label": label}
+    detection = {"box": box, "score": annotation["score"], "label": label}
+    if "segmentation" in annotation:
+        detection["mask"] = annotation["segmentation"]
+    if points := annotation.get("keypoints"):
+        rows = zip(points[::3], points[1::3], annotation["keypoint_scores"], strict=True)
+        detection["keypoints"] = list(map(list, rows))
+    return detection

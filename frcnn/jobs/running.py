@@ -184,8 +184,10 @@ def _failure(task: Task, error: FrcnnError) -> Result:
 def _describe(found: Detections) -> Result:
     boxes, scores = found.boxes.astype(float).round(4), found.scores.astype(float).round(6)
     rows = zip(boxes.tolist(), scores.tolist(), found.labels.tolist(), found.names, strict=True)
-    return {
-        "width": found.image_size[1],
-        "height": found.image_size[0],
-        "detections": [dict(zip(("box", "score", "label", "name"), r, strict=True)) for r in rows],
-    }
+    detections = [dict(zip(("box", "score", "label", "name"), row, strict=True)) for row in rows]
+    for i, detection in enumerate(detections):
+        if found.masks is not None:
+            detection["mask"] = found.masks.run_lengths(i)
+        if found.keypoints is not None:
+            detection["keypoints"] = found.keypoints[i].astype(float).round(4).tolist()
+    return {"width": found.image_size[1], "height": found.image_size[0], "detections": detections}

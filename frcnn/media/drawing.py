@@ -1,6 +1,7 @@
-"""Draws boxes and their labels on an image."""
+"""Draws boxes, labels, masks and keypoints on an image."""
 
 import colorsys
+import itertools
 from collections import Counter
 from functools import lru_cache
 from typing import Any
@@ -19,6 +20,9 @@ _MARK = Mark("Picture drawn by frcnn")
 PICTURE = Kind("a picture that frcnn drew", _MARK)
 Colour = tuple[int, int, int]
 _MOST_LABELS = 100
+_MASK_OPACITY = 128
+_CHAINS = ((3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11), (6, 12))
+_LIMBS = [pair for chain in _CHAINS for pair in itertools.pairwise(chain)]
 _GOLDEN_RATIO = 0.618034  # Stepping the hue by this keeps neighbouring labels far apart.
 
 
@@ -32,7 +36,7 @@ def draw(
 ) -> Image.Image:
     """An upright RGB copy of `image` with its detections.
 
-    Those that score under `label_from` are faint and unlabelled. `font` is a TrueType file. With
+    Those that score under `label_from` are only faint boxes. `font` is a TrueType file. With
     over 100 to label, a legend with each class's count takes the labels' place.
     """
     canvas = load_frame(image, bgr=bgr).to_pil()
@@ -46,6 +50,8 @@ def draw(
     line = max(round(min(side / 300, box_side / 16)), 1)
     face = load_font(font, max(round(min(side / 42, box_side / 2.5)), 11))
     is_crowded = len(sure) > _MOST_LABELS
+    _draw_masks(canvas, sure)
+    _draw_keypoints(pen, sure, line)
     # Weakest first, so that the strongest end up on top.
     rows = zip(found.boxes.tolist(), found.scores.tolist(), found.labels, found.names, strict=True)
     for box, score, label, name in reversed(list(rows)):
@@ -62,6 +68,28 @@ def draw(
             text = f"{found.class_names[label - 1]}: {count}"
             top += _tag(canvas, text, 0, top, label_colour(label), face, above=False)
     return canvas
+
+
+def _draw_masks(canvas: Image.Image, found: Detections) -> None:
+    for i in reversed(range(len(found.masks or ()))):
+        assert found.masks
+        x, y, pixels = found.masks.patch(i)
+        if pixels.size:
+            tint = Image.fromarray(pixels * np.uint8(_MASK_OPACITY))
+            canvas.paste(label_colour(int(found.labels[i])), (x, y), tint)
+
+
+def _draw_keypoints(pen: ImageDraw.ImageDraw, found: Detections, line: int) -> None:
+    """Those that score above 0. Seventeen are taken to be COCO's, and joined as a person."""
+    if found.keypoints is None:
+        return
+    for points, label in zip(found.keypoints.tolist(), found.labels.tolist(), strict=True):
+        seen = {i: (x, y) for i, (x, y, score) in enumerate(points) if score > 0}
+        for a, b in _LIMBS if len(points) == 17 else ():
+            if a in seen and b in seen:
+                pen.line([seen[a], seen[b]], label_colour(label), line)
+        for i, centre in seen.items():
+            pen.circle(centre, line + 2, label_colour(i + 1), "black")
 
 
 def _tag(

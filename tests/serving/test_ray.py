@@ -31,6 +31,8 @@ def assert_same_records(found, expected):
         assert a.get("error") == b.get("error")
         boxes = [[x for d in line.get("detections", ()) for x in d["box"]] for line in (a, b)]
         assert boxes[0] == pytest.approx(boxes[1], abs=1e-3)
+        masks = [[d.get("mask") for d in line.get("detections", ())] for line in (a, b)]
+        assert masks[0] == masks[1]
 
 
 def descendants(pid):
@@ -104,3 +106,10 @@ def test_each_video_is_a_block_of_its_own():
     names = ["a.jpg", "b.jpg", "c.mp4", "d.mp4", "e.jpg"]
     blocks = split_into_blocks([Task(Origin.parse(name)) for name in names])
     assert list(map(len, blocks)) == [2, 1, 1, 1]
+
+
+def test_masks_and_keypoints_come_back_from_the_workers(export_demo, photos):
+    model = export_demo("fp32", "cpu", heads=True)
+    spread = records(start("predict", model, photos, "--ray").communicate()[0])
+    assert_same_records(spread, records(run("predict", model, photos).stdout))
+    assert {"mask", "keypoints"} < spread[0]["detections"][0].keys()

@@ -109,3 +109,18 @@ def test_the_manuals_http_request_gives_predicts_results(addresses, model, tmp_p
     expected = Detector(model, "cpu").predict(image)
     np.testing.assert_allclose(names["found"]["boxes"], expected.boxes.ravel(), atol=0.01)
     assert names["found"]["names"] == list(expected.names)
+
+
+@pytest.mark.usefixtures("addresses")
+def test_masks_and_keypoints_are_served(tmp_path):
+    from tests.serving.triton import ask, grpc, serve
+
+    model, images = ROOT / "out/heads.onnx", [jpeg(scene(0) * 0), jpeg(scene(1))]
+    for _ in range(2):  # It knows its own config again.
+        run("triton", model, "-o", tmp_path / "repository", "--instances", 1)
+    with serve(tmp_path / "repository", tmp_path) as (address, _):
+        reply = ask(grpc.InferenceServerClient(address), *images)
+    expected = Detector(model).predict(images[1])
+    assert reply.as_numpy("count").tolist() == [[0], [len(expected)]]
+    np.testing.assert_allclose(reply.as_numpy("keypoints")[1], expected.keypoints, atol=0.01)
+    assert json.loads(reply.as_numpy("masks")[1, 2]) == expected.masks.run_lengths(2)
