@@ -47,9 +47,11 @@ def rescale(boxes: Floats, old: Size, new: Size) -> Floats:
     return boxes * np.array([ratio_x, ratio_y, ratio_x, ratio_y], np.float32)
 
 
-def cell_anchors(sizes: Sequence[float], ratios: Sequence[float]) -> Floats:
+def cell_anchors(
+    sizes: Sequence[float], ratios: Sequence[float], *, rounded: bool = True
+) -> Floats:
     """The (A, 4) anchors of a cell, ratio by ratio. A ratio is height over width."""
     sides, root = np.array(sizes, np.float32), np.sqrt(np.array(ratios, np.float32))[:, None]
     heights, widths = root * sides, 1 / root * sides
-    corners = np.stack([-widths, -heights, widths, heights], -1).reshape(-1, 4)
-    return np.asarray((corners / 2).round(), np.float32)
+    corners = np.stack([-widths, -heights, widths, heights], -1).reshape(-1, 4) / 2
+    return np.asarray(corners.round() if rounded else corners, np.float32)

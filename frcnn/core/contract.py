@@ -18,12 +18,13 @@ OVERFLOWED = 2.0
 
 
 class Status(enum.IntFlag):
-    """Why an image's results are not yet torchvision's. Zero means that they are."""
+    """Why an image's results are not yet the framework's. Zero means that they are."""
 
     PROPOSALS_UNSETTLED = 1
     DETECTIONS_UNSETTLED = 2
     OVERFLOW = 4
-    UNSETTLED = PROPOSALS_UNSETTLED | DETECTIONS_UNSETTLED
+    TOO_MANY_THIN_ROIS = 8
+    BOUND_HIT = PROPOSALS_UNSETTLED | DETECTIONS_UNSETTLED | TOO_MANY_THIN_ROIS
 
 
 class TensorType(NamedTuple):

@@ -1,7 +1,7 @@
 """Stores frozen dataclasses as JSON with a format number, and reads them back.
 
-A format can grow: a field that has a default may be missing, so older files still open. Raise the
-number only when an older frcnn would misread a newer file.
+A format can grow: a field that has a default may be missing, so older files still open. A record
+gets a higher number only if an older frcnn would misread it, which its `format_needed` then says.
 """
 
 import dataclasses
@@ -10,7 +10,8 @@ from typing import NoReturn, TypeVar
 
 from frcnn.core.errors import FrcnnError, first_line
 
-FORMAT = 1
+FORMAT = 2
+"""The highest that this release reads."""
 Record = TypeVar("Record")
 
 
@@ -21,7 +22,8 @@ class _Header:
 
 def dump_record(record: object) -> str:
     assert dataclasses.is_dataclass(record)
-    return json.dumps({"format": FORMAT, **dataclasses.asdict(record)})  # type: ignore[arg-type]
+    number = getattr(record, "format_needed", 1)
+    return json.dumps({"format": number, **dataclasses.asdict(record)})  # type: ignore[arg-type]
 
 
 def load_record(kind: type[Record], text: str, what: str) -> Record:

@@ -13,7 +13,13 @@ Groups = tuple[tuple[float, ...], ...]
 Overrides = dict[str, Any]
 """New values for some of the `Settings`, by name."""
 OptionKind = Literal[
-    "count", "fraction", "numbers", "signed numbers", "groups", "on unless turned off"
+    "count",
+    "count or zero",
+    "fraction",
+    "numbers",
+    "signed numbers",
+    "groups",
+    "on unless turned off",
 ]
 
 
@@ -48,7 +54,7 @@ class Settings:
     norm_eps: float | None = _setting(None, "fraction", "Batch norm's eps.")
     drop_levels: int | None = _setting(None, "count", "Leave out this many of the finest maps.")
     canonical_scale: float = _setting(224, "count", "The RoI side that pools from stride 16.")
-    sampling_ratio: int = _setting(2, "count", "RoIAlign's samples along a bin's side.")
+    sampling_ratio: int = _setting(2, "count or zero", "RoIAlign's samples a bin's side. 0 adapts.")
     mask_pool_size: int | None = _setting(None, "count", "The side of the mask head's input.")
     keypoint_pool_size: int | None = _setting(None, "count", "That of the keypoint head's.")
     level_proposals: int = _setting(1000, "count", "Boxes from each map, before NMS.")

@@ -11,6 +11,10 @@ Size = tuple[int, int]
 """(height, width) in pixels."""
 Precision = Literal["fp32", "fp16", "int8"]
 Target = Literal["gpu", "cpu"]
+SizeRounding = Literal["down", "nearest", "nearest, in two steps"]
+"""torchvision's, MMDetection's and detectron2's, which scales to the short side first."""
+ResizeFilter = Literal["float", "pillow", "opencv"]
+"""Bilinear in float, or on bytes as one of those libraries does it."""
 Pasting = Literal["resized", "sampled"]
 
 METADATA_KEY = "frcnn.spec"
@@ -31,7 +35,7 @@ def size_text(size: Size) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Transform:
-    """torchvision's `GeneralizedRCNNTransform`, as numbers. `mean` and `std` are per channel.
+    """How an image becomes the network's input. `mean` and `std` are per channel, from 0 to 1.
 
     With no `min_size`, images keep their size, and `max_size` is the longest side accepted.
     """
@@ -42,6 +46,8 @@ class Transform:
     size_divisible: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    rounding: SizeRounding = "down"
+    filter: ResizeFilter = "float"
 
     def __post_init__(self) -> None:
         limits = [side for side in (self.min_size, self.max_size) if side is not None]
@@ -62,7 +68,7 @@ class Transform:
         return len(self.mean)
 
     def resized(self, original: Size) -> Size:
-        """The size that torchvision gives the image, down to its rounding."""
+        """The size that the framework gives the image, down to its rounding."""
         if self.fixed_size:
             return self.fixed_size
         if self.min_size is None:
@@ -72,14 +78,23 @@ class Transform:
                     f"for a {size_text(original)} image, export it with a larger --max-size."
                 )
             return original
-        scale = min(self.min_size / min(original), self.max_size / max(original))
-        height, width = (math.floor(side * scale) for side in original)
+        height, width = self._scaled(original, self.min_size)
         if min(height, width) < 1:
             raise FrcnnError(
                 f"A {size_text(original)} image (height x width) is too thin for this model: "
                 f"it would be resized to {height}x{width}."
             )
         return height, width
+
+    def _scaled(self, original: Size, min_size: int) -> list[int]:
+        short, long = sorted(original)
+        if self.rounding == "nearest, in two steps":
+            sides = [min_size, min_size / short * long]
+            sides = sides if original[0] < original[1] else sides[::-1]
+            scale = min(self.max_size / max(sides), 1)
+        else:
+            sides, scale = list(original), min(min_size / short, self.max_size / long)
+        return [math.floor(side * scale + 0.5 * (self.rounding != "down")) for side in sides]
 
     def padded(self, resized: Size) -> Size:
         height, width = (side + -side % self.size_divisible for side in resized)
@@ -116,6 +131,8 @@ class Selection:
     score_threshold: float
     nms_threshold: float
     top_n: int
+    drops_empty: bool = False
+    """Whether boxes with no area are left out of those best ones."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.top_n <= MAX_TOP_K:
@@ -161,13 +178,15 @@ class ModelSpec:
     trained_on: Size | None = None
     """The usual size of the images that it was trained or slimmed on, if frcnn did that."""
     nms_bounds: int = 1
-    """How many times the usual rounds and candidates a GPU graph's NMS has."""
+    """How many times the usual rounds, candidates and thin RoIs a GPU graph has."""
     standalone: bool = False
     """Whether the graph takes the picture itself, and gives boxes in its pixels."""
     max_image_side: int = 4096
     """The longest side of a picture for which a standalone graph has room on a GPU."""
     masks: MaskMaps | None = None
     keypoints: KeypointMaps | None = None
+    thin_rois: int = 0
+    """If RoIAlign is adaptive and has a bound: how many long, thin proposals it has room for."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.level_top_n <= MAX_TOP_K:
@@ -189,12 +208,22 @@ class ModelSpec:
                 f"The sides of a head's maps, and its number of keypoints, must be from 1 to "
                 f"{_MAX_MAP_SIDE}, got {sides}."
             )
+        if not 0 <= self.thin_rois <= self.proposals.top_n:
+            raise FrcnnError(
+                f"thin_rois must be from 0 to the number of proposals, got {self.thin_rois}."
+            )
         if not 1 <= self.max_image_side <= MAX_IMAGE_SIDE:
             raise FrcnnError(
                 f"The longest side must be from 1 to {MAX_IMAGE_SIDE}, got {self.max_image_side}."
             )
         if self.image_size and min(self.image_size) < 1:
             raise FrcnnError(f"The image size must be positive, got {size_text(self.image_size)}.")
+
+    @property
+    def format_needed(self) -> int:
+        transform = self.transform
+        is_plain = (transform.rounding, transform.filter) == ("down", "float")
+        return 1 if is_plain and not (self.standalone or self.has_maps or self.thin_rois) else 2
 
     @property
     def has_maps(self) -> bool:

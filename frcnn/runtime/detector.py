@@ -82,7 +82,7 @@ class Detector:
     def _adopt(self, backend: Backend, tiling: Tiling | None = None) -> None:
         self.backend, self.tiling, self._process = backend, tiling, os.getpid()
         self.bounds_hit = 0
-        """How many images have needed more NMS than a standalone graph has."""
+        """How many images have hit a bound of a standalone graph."""
         self._has_suggested_tiles = False
         _BACKENDS.add(backend)
 
@@ -293,7 +293,7 @@ class Detector:
         return run_until_settled(lambda vetoes: self.backend.run(data, vetoes, stages), self.spec)
 
     def _detections(self, outputs: Arrays, i: int, size: Size) -> Detections:
-        if self.spec.standalone and outputs["status"][i, 0] & Status.UNSETTLED.value:
+        if self.spec.standalone and outputs["status"][i, 0] & Status.BOUND_HIT.value:
             self._note_bound_hit()
         return read_detections(outputs, i, self.spec, size)
 
@@ -301,7 +301,7 @@ class Detector:
         self.bounds_hit += 1
         if self.bounds_hit == 1:
             log.warning(
-                "An image hit a bound of this standalone model's NMS, so some of its detections "
+                "An image hit a bound of this standalone model's graph, so some of its detections "
                 "may be missing or extra: export with a higher --nms-bounds, or without "
                 "--standalone."
             )

@@ -1,6 +1,7 @@
 """Turns a graph's outputs into detections, and finishes on the host any NMS that hit a bound."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,21 +25,42 @@ def run_until_settled(run: RunBatch, spec: ModelSpec) -> Arrays:
     If there are heads, the detections are settled too, since only the graph can give their maps.
     No two of an NMS's survivors overlap, so the graph's own then settles in its first round.
     """
-    outputs = run(None)
-    vetoes: Arrays = {}
-    for name, flag, survivors in (
-        ("suppressed", Status.PROPOSALS_UNSETTLED, _kept_proposals),
-        ("suppressed_candidates", Status.DETECTIONS_UNSETTLED, _kept_candidates),
+    outputs, vetoes = run(None), Arrays()
+    for flag, name, survivors in (
+        (Status.PROPOSALS_UNSETTLED, "suppressed", _kept_proposals),
+        (Status.TOO_MANY_THIN_ROIS, "suppressed", partial(_winning_proposals, run)),
+        (Status.DETECTIONS_UNSETTLED, "suppressed_candidates", _kept_candidates),
     ):
         unsettled = np.flatnonzero(outputs["status"] & flag.value)
         if len(unsettled) and (kind := veto_types(spec, len(outputs["status"])).get(name)):
-            veto = np.zeros(*kind)
+            veto = vetoes.setdefault(name, np.zeros(*kind))
             for i in unsettled.tolist():
                 veto[i] = 1
                 veto[i][survivors(outputs, i, spec)] = 0
-            vetoes = vetoes | {name: veto}
             outputs = run(vetoes)
     return outputs
+
+
+def _winning_proposals(
+    run: RunBatch, outputs: Arrays, i: int, spec: ModelSpec
+) -> tuple[Indices, Indices]:
+    """The levels and rows of those that give the detections, which alone give the same ones.
+
+    The proposals are classified a few at a time: as many as would fit if all were thin.
+    """
+    levels, rows = _kept_proposals(outputs, i, spec)
+    boxes, scores = [], []
+    for start in range(0, len(rows), spec.thin_rois):
+        few, veto = (
+            slice(start, start + spec.thin_rois),
+            np.ones(outputs["rpn_scores"].shape, np.int32),
+        )
+        veto[i, levels[few], rows[few]] = 0
+        own = run({"suppressed": veto})
+        boxes.append(own["candidate_boxes"][i, : len(rows[few])])
+        scores.append(own["candidate_scores"][i, : len(rows[few])])
+    winners, _ = _final_nms(np.concatenate(boxes), np.concatenate(scores), spec)
+    return levels[winners], rows[winners]
 
 
 def _kept_proposals(outputs: Arrays, i: int, spec: ModelSpec) -> tuple[Indices, Indices]:
@@ -92,6 +114,9 @@ def select_detections(
 ) -> tuple[Floats, Floats, NDArray[np.int64]]:
     """The final threshold and NMS, on (proposals, classes) candidates."""
     rows, classes = _final_nms(boxes, scores, spec)
+    if spec.detections.drops_empty:
+        has_area = (boxes[rows, classes, 2:] > boxes[rows, classes, :2]).all(1)
+        rows, classes = rows[has_area], classes[has_area]
     return boxes[rows, classes], scores[rows, classes], classes + 1
 
 

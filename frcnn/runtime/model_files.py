@@ -63,6 +63,10 @@ class EngineInfo:
     def __post_init__(self) -> None:
         check_batch(self.max_batch)
 
+    @property
+    def format_needed(self) -> int:
+        return self.spec.format_needed
+
     def to_json(self) -> str:
         return dump_record(self)
 

@@ -1,6 +1,6 @@
-"""Resizes, normalises and pads on the CPU, as torchvision does.
+"""Resizes, normalises and pads on the CPU, as the model's framework does.
 
-The resize is in float: rounding it to uint8 moves most detections. The GPU's kernel
+torchvision's resize is in float: rounding it to uint8 moves most detections. The GPU's kernel
 (`cuda/preprocess.cu`) does the same operations in the same order, and gives the same bits.
 """
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from frcnn.core.boxes import Floats
 from frcnn.core.spec import Transform
 from frcnn.media.images import Frame
+from frcnn.runtime.byte_resizes import resize_bytes
 
 Indices = NDArray[np.intp]
 _BLOCK = 32  # This many rows at a time stay in the cache.
@@ -25,6 +26,8 @@ def gain_and_bias(transform: Transform, white: int) -> tuple[Floats, Floats]:
 
 def preprocess(frame: Frame, transform: Transform) -> Floats:
     """The network's (channels, H, W) input for `frame`."""
+    if transform.filter != "float":
+        return _preprocess_bytes(frame, transform)
     pixels = frame.host_pixels()
     height, width = transform.resized(frame.size)
     top, bottom, down = _taps(frame.size[0], height)
@@ -46,8 +49,19 @@ def preprocess(frame: Frame, transform: Transform) -> Floats:
     return result
 
 
+def _preprocess_bytes(frame: Frame, transform: Transform) -> Floats:
+    height, width = size = transform.resized(frame.size)
+    resized = resize_bytes(as_bytes(frame), size, transform.filter)
+    result = np.zeros((transform.channels, *transform.padded(size)), np.float32)
+    for channel, (gain, bias) in enumerate(zip(*gain_and_bias(transform, 255), strict=True)):
+        plane = result[channel, :height, :width]
+        np.multiply(resized[..., channel], gain, out=plane, dtype=np.float32)
+        plane += bias
+    return result
+
+
 def as_bytes(frame: Frame) -> NDArray[np.uint8]:
-    """The (H, W, channels) input of a standalone graph. 16 bits are rounded to 8."""
+    """Just the model's channels, as (H, W, channels). 16 bits are rounded to 8."""
     pixels = frame.host_pixels()
     if frame.bands != tuple(range(pixels.shape[2])):
         pixels = np.stack([pixels[..., band] for band in frame.bands], -1)

@@ -38,13 +38,16 @@ def test_the_kernel_compiles_and_is_cached(architecture, monkeypatch):
     assert kernel.compile_kernel(architecture) == code
 
 
-def test_the_kernel_gives_the_cpus_bits(kernel_in_c):
+@pytest.mark.parametrize("kind", ["float", "pillow", "opencv"])
+def test_the_kernel_gives_the_cpus_bits(kernel_in_c, kind):
     assert kernel_in_c.job_size() == ctypes.sizeof(kernel.Job)
     rng, stored = np.random.default_rng(0), read_model(STORED_ONNX).spec.transform
     for _ in range(60):
         bands, channels = [(3, 3), (4, 3), (1, 3), (1, 1), (4, 4)][rng.integers(5)]
         mean, std = (tuple(rng.uniform(0.2, 0.6, channels)) for _ in range(2))
-        transform = dataclasses.replace(stored, mean=mean, std=std, min_size=100, max_size=170)
+        transform = dataclasses.replace(
+            stored, mean=mean, std=std, min_size=100, max_size=170, filter=kind
+        )
         dtype = [np.uint8, np.uint16][rng.integers(2)]
         pixels = rng.integers(
             np.iinfo(dtype).max + 1, size=(*rng.integers(8, 700, 2), bands), dtype=dtype
@@ -53,8 +56,9 @@ def test_the_kernel_gives_the_cpus_bits(kernel_in_c):
         frame = load_frame(pixels, channels, bgr=rng.random() < 0.5)
         expected = preprocess(frame, transform)
         image, size = np.full_like(expected, np.nan), np.zeros(2, np.int32)
-        array = DeviceArray(pixels.ctypes.data, pixels.shape, pixels.strides, "", 0, None)
-        job = kernel.make_job(frame, array, transform, image.ctypes.data, size.ctypes.data)
+        needs = (pixels, *kernel.tables_for(frame, transform))
+        arrays = [DeviceArray(x.ctypes.data, x.shape, x.strides, "", 0, None) for x in needs]
+        job = kernel.make_job(frame, arrays, transform, image.ctypes.data, size.ctypes.data)
         kernel_in_c.launch(ctypes.byref(job), 10_000, 10_000)
         np.testing.assert_array_equal(image, expected)
         assert tuple(size) == transform.resized(frame.size)

@@ -52,7 +52,7 @@ def test_a_stored_format_1_engine_description_still_opens(engine):
         (lambda path: path.write_bytes(STORED_ONNX.read_bytes()[:100_000]), "cut short"),
         (lambda path: path.write_bytes(b"PK\x03\x04 a checkpoint"), "not an ONNX file"),
         (lambda path: with_spec(path, lambda spec: None), "no frcnn model spec"),
-        (lambda path: with_spec(path, lambda spec: spec | {"format": 2}), "upgrade frcnn"),
+        (lambda path: with_spec(path, lambda spec: spec | {"format": 3}), "upgrade frcnn"),
         (lambda path: with_spec(path, lambda spec: spec | {"levels": "x"}), "damaged.*levels"),
     ],
 )

@@ -26,7 +26,19 @@ def resized_size(op: Builder, transform: Transform, size: str) -> str:
     long_is_limit = op("Less", op("Mul", short, max_size), op("Mul", long, min_size))
     top = op("Where", long_is_limit, max_size, min_size)
     bottom = op("Where", long_is_limit, long, short)
-    resized = (op("Unsqueeze", _floor_of_scaled(op, side, top, bottom), [0]) for side in sides)
+
+    def scaled(side: str) -> str:
+        if transform.rounding == "down":
+            return _floor_of_scaled(op, side, top, bottom)
+        halves = _floor_of_scaled(op, side, op("Mul", top, 2), bottom)
+        if transform.rounding == "nearest, in two steps":
+            # Its second step rounds a side that ends in exactly a half up far more often than down.
+            halves = op(
+                "Where", long_is_limit, op("Div", op("Mul", side, 2 * max_size), long), halves
+            )
+        return op("Div", op("Add", halves, 1), 2)
+
+    resized = (op("Unsqueeze", scaled(side), [0]) for side in sides)
     # No side passes max_size, but TensorRT must see that, to reserve no more memory.
     return op("Min", op("Max", op("Concat", *resized, axis=0), [1]), [max_size])
 

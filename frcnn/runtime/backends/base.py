@@ -34,8 +34,8 @@ class Backend(Protocol):
     def run(self, batch: Sequence[Any], vetoes: Arrays | None, stages: Stages | None) -> Arrays:
         """Run prepared frames of one padded size. The caller owns the arrays that come back.
 
-        They hold the contract's results and maps, and its details too if any status is not zero.
-        The maps may stop after the last row that holds a detection.
+        They hold the contract's results and maps, and its details too if there are `vetoes` or any
+        status is not zero. The maps may stop after the last row that holds a detection.
         """
 
     def close(self) -> None: ...

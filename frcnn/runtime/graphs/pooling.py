@@ -34,7 +34,8 @@ class BinSums:
 
         sums[v, i, j] = Σ weight_y[v, i, a] · weight_x[v, j, b] · table[y[v, i, a] + x[v, j, b]]
 
-    a and b each run over `taps`. `sums` is float32 (V, *bins, F), whatever the table's type.
+    a and b each run over `taps`, or are equal if the taps are `paired`. `sums` is float32
+    (V, *bins, F), whatever the table's type.
     """
 
     table: str
@@ -45,6 +46,11 @@ class BinSums:
     sums: str
     bins: tuple[int, int]
     taps: int
+    paired: bool = False
+
+    @property
+    def format_needed(self) -> int:
+        return 2 if self.paired else 1
 
 
 def pool_as_chains(model: onnx.ModelProto, pools: Sequence[BinSums]) -> None:
@@ -85,6 +91,9 @@ def _chain(op: Builder, pool: BinSums) -> str:
     table = stored(pool.table)
     ys, xs = each_tap(pool.y, pool.x)
     weights_y, weights_x = each_tap(pool.weight_y, pool.weight_x)
+    if pool.paired:
+        weights = [op("Mul", *pair) for pair in zip(weights_y, weights_x, strict=True)]
+        return weighted_sum(list(map(features, ys, xs)), weights)
     lines = [weighted_sum([features(y, x) for x in xs], weights_x) for y in ys]
     return weighted_sum(lines, weights_y)
 
@@ -116,11 +125,13 @@ def _products(op: Builder, pool: BinSums, parts: int, half: bool) -> tuple[str, 
     """The sums, and the names for `PARTS_KEY`."""
 
     def each_pair(operator: str, along_y: str, along_x: str) -> str:
-        """(V · bins, taps²). Spelling the pairs out first gives the broadcast a long inner axis."""
-        a, b = np.divmod(np.arange(pool.taps**2), pool.taps)
-        y = op("Unsqueeze", op("Gather", along_y, a, axis=2), [2])
-        x = op("Unsqueeze", op("Gather", along_x, b, axis=2), [1])
-        return op("Reshape", op(operator, y, x), [-1, pool.taps**2])
+        """(V · bins, pairs). Spelling the pairs out first gives the broadcast a long inner axis."""
+        pairs = pool.taps if pool.paired else pool.taps**2
+        if not pool.paired:
+            a, b = np.divmod(np.arange(pairs), pool.taps)
+            along_y, along_x = op("Gather", along_y, a, axis=2), op("Gather", along_x, b, axis=2)
+        y, x = op("Unsqueeze", along_y, [2]), op("Unsqueeze", along_x, [1])
+        return op("Reshape", op(operator, y, x), [-1, pairs])
 
     def split(value: str) -> list[str]:
         return op.several(parts, "Split", value, num_outputs=parts) if parts > 1 else [value]

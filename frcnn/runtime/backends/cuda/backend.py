@@ -23,7 +23,7 @@ from frcnn.runtime.backends.base import Stages, timed
 from frcnn.runtime.backends.cuda.buffers import DeviceTensors, Lane, NetworkBuffers
 from frcnn.runtime.backends.cuda.driver import Gpu, bindings, call
 from frcnn.runtime.backends.cuda.graph_cache import GraphCache
-from frcnn.runtime.backends.cuda.kernel import Job, Kernel, make_copying_job, make_job
+from frcnn.runtime.backends.cuda.kernel import Job, Kernel, make_copying_job, make_job, tables_for
 from frcnn.runtime.backends.cuda.network import Network
 
 _STAGES = ("upload", "preprocess", "network", "download")
@@ -102,12 +102,16 @@ class GpuBackend:
         vetoes: Arrays | None,
         stages: Stages | None,
     ) -> Arrays:
+        needs = [
+            (x.pixels,) if self.spec.standalone else (x.pixels, *tables_for(x, self.spec.transform))
+            for x in batch
+        ]
         try:
-            if capacity := lane.shortfall(batch):
+            if capacity := lane.shortfall(itertools.chain(*needs)):
                 with self._computing:  # Allocating would break a capture in the other lane.
                     lane.grow(capacity)
             with timed(stages, "staging"):
-                arrays = lane.upload(batch)
+                arrays = lane.upload(needs)
             with self._computing:
                 return self._compute(batch, arrays, vetoes, stages)
         except BaseException:
@@ -121,7 +125,7 @@ class GpuBackend:
     def _compute(
         self,
         batch: Sequence[Frame],
-        arrays: Sequence[DeviceArray],
+        arrays: Sequence[Sequence[DeviceArray]],
         vetoes: Arrays | None,
         stages: Stages | None,
     ) -> Arrays:
@@ -133,12 +137,12 @@ class GpuBackend:
 
         tensors = self._buffers.tensors(len(batch), self.spec.fed_size(batch[0].size))
         mark()
-        for producer in {array.stream for array in arrays}:
+        for producer in {array.stream for array in itertools.chain(*arrays)}:
             _wait_for(producer, stream, self._ready)
         self._set_vetoes(vetoes or {})
         mark()
-        for i, (frame, array) in enumerate(zip(batch, arrays, strict=True)):
-            self._kernel.launch(self._job(frame, array, tensors, i), stream)
+        for i, (frame, own) in enumerate(zip(batch, arrays, strict=True)):
+            self._kernel.launch(self._job(frame, own, tensors, i), stream)
         mark()
         self._graphs.launch(tensors)
         mark()
@@ -148,7 +152,7 @@ class GpuBackend:
         for name in map_types(self.spec):
             rows = int(outputs["count"].max())
             outputs[name] = self._buffers.download_rows(tensors, name, rows, stream)
-        if self._details and (self.always_details or outputs["status"].any()):
+        if self._details and (self.always_details or vetoes or outputs["status"].any()):
             self._buffers.start_download(tensors, self._details, stream)
             outputs |= self._buffers.finish_download(tensors, self._details, stream)
         if stages is not None:
@@ -156,11 +160,13 @@ class GpuBackend:
                 stages[name] = stages.get(name, 0.0) + call("cuEventElapsedTime", *events)
         return outputs
 
-    def _job(self, frame: Frame, array: DeviceArray, tensors: DeviceTensors, i: int) -> Job:
+    def _job(
+        self, frame: Frame, arrays: Sequence[DeviceArray], tensors: DeviceTensors, i: int
+    ) -> Job:
         if self.spec.standalone:
-            return make_copying_job(frame, array, tensors["image"].address_of(i))
+            return make_copying_job(frame, arrays[0], tensors["image"].address_of(i))
         image, size = (tensors[name].address_of(i) for name in ("images", "sizes"))
-        return make_job(frame, array, self.spec.transform, image, size)
+        return make_job(frame, arrays, self.spec.transform, image, size)
 
     def _set_vetoes(self, vetoes: Arrays) -> None:
         for name, kind in veto_types(self.spec, self.max_batch).items():

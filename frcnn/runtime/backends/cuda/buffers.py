@@ -1,9 +1,9 @@
 """The memory that a GPU backend reuses from call to call."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from frcnn.core.contract import Arrays, TensorType, input_types, output_types, tensor_types
 from frcnn.core.spec import ModelSpec, Size
 from frcnn.media.device_arrays import DeviceArray
-from frcnn.media.images import Frame
 from frcnn.runtime.backends.cuda.driver import Gpu, call
 
 _ALIGNMENT = 256  # TensorRT's rule for every tensor.
@@ -28,6 +27,7 @@ class DeviceTensor(NamedTuple):
 
 
 DeviceTensors = dict[str, DeviceTensor]
+AnyArray = NDArray[Any] | DeviceArray
 
 
 def pixels_of(tensors: DeviceTensors) -> tuple[str, tuple[int, ...]]:
@@ -110,9 +110,9 @@ class Lane:
         self._memory = owner.enter_context(ExitStack())
         self._capacity = 0
 
-    def shortfall(self, frames: Sequence[Frame]) -> int:
+    def shortfall(self, arrays: Iterable[AnyArray]) -> int:
         """The capacity to `grow` to before `upload`, or 0 if there is room."""
-        size = sum(_aligned(f.pixels.nbytes) for f in frames if isinstance(f.pixels, np.ndarray))
+        size = sum(_aligned(array.nbytes) for array in arrays if isinstance(array, np.ndarray))
         return max(size, self._capacity * 3 // 2) if size > self._capacity else 0
 
     def grow(self, capacity: int) -> None:
@@ -122,18 +122,19 @@ class Lane:
         self._device = self._gpu.allocate(capacity, self._memory)
         self._capacity = capacity
 
-    def upload(self, frames: Sequence[Frame]) -> list[DeviceArray]:
-        """Start each host frame on its way. Frames that are on the GPU stay where they are."""
-        arrays, start = [], 0
-        for frame in frames:
-            pixels = frame.pixels
-            if isinstance(pixels, np.ndarray):
-                staged = np.ndarray(pixels.shape, pixels.dtype, self._host.data, start)
-                np.copyto(staged, pixels)
-                address = self._device + start
-                call("cuMemcpyHtoDAsync", address, staged.ctypes.data, staged.nbytes, self.stream)
-                start += _aligned(staged.nbytes)
-                kind = "uint8" if frame.white == 255 else "uint16"
-                pixels = DeviceArray(address, staged.shape, staged.strides, kind, self.stream, None)
-            arrays.append(pixels)
-        return arrays
+    def upload(self, groups: Sequence[Sequence[AnyArray]]) -> list[list[DeviceArray]]:
+        """Start each host array on its way. Those that are on the GPU stay where they are."""
+        start = 0
+
+        def send(array: AnyArray) -> DeviceArray:
+            nonlocal start
+            if isinstance(array, DeviceArray):
+                return array
+            staged = np.ndarray(array.shape, array.dtype, self._host.data, start)
+            np.copyto(staged, array)
+            address, start = self._device + start, start + _aligned(staged.nbytes)
+            call("cuMemcpyHtoDAsync", address, staged.ctypes.data, staged.nbytes, self.stream)
+            kind = staged.dtype.name
+            return DeviceArray(address, staged.shape, staged.strides, kind, self.stream, None)
+
+        return [list(map(send, group)) for group in groups]

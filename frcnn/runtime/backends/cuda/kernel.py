@@ -1,6 +1,7 @@
 """Compiles and launches the pre-processing kernel."""
 
 import ctypes
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -12,10 +13,12 @@ from frcnn.core.spec import Transform
 from frcnn.media.device_arrays import DeviceArray
 from frcnn.media.images import Frame
 from frcnn.runtime.backends.cuda.driver import Gpu, call
+from frcnn.runtime.byte_resizes import Table, tables
 from frcnn.runtime.preprocess import gain_and_bias
 
 SOURCE = Path(__file__).with_name("preprocess.cu")
 _BLOCK_WIDTH, _BLOCK_HEIGHT = 32, 8
+_METHODS = ("float", "pillow", "opencv", "only copy")
 
 
 class Job(ctypes.Structure):
@@ -23,6 +26,7 @@ class Job(ctypes.Structure):
         ("pixels", ctypes.c_void_p),
         ("image", ctypes.c_void_p),
         ("size", ctypes.c_void_p),
+        ("tables", ctypes.c_void_p * 2),
         ("strides", ctypes.c_int64 * 2),
         ("band_offsets", ctypes.c_int64 * 4),
         ("original", ctypes.c_int * 2),
@@ -30,19 +34,35 @@ class Job(ctypes.Structure):
         ("padded", ctypes.c_int * 2),
         ("channels", ctypes.c_int),
         ("is_16_bit", ctypes.c_int),
-        ("only_copies", ctypes.c_int),
+        ("taps", ctypes.c_int * 2),
+        ("method", ctypes.c_int),
         ("gain", ctypes.c_float * 4),
         ("bias", ctypes.c_float * 4),
     )
 
 
-def make_job(frame: Frame, on_gpu: DeviceArray, transform: Transform, image: int, size: int) -> Job:
-    """The kernel's argument. It writes the network's inputs at the addresses `image` and `size`."""
-    job = make_copying_job(frame, on_gpu, image)
+def tables_for(frame: Frame, transform: Transform) -> tuple[Table, ...]:
+    """What the kernel needs on the GPU besides the frame: nothing, for a resize in float."""
+    if transform.filter == "float":
+        return ()
+    return tables(frame.size, transform.resized(frame.size), transform.filter)
+
+
+def make_job(
+    frame: Frame, on_gpu: Sequence[DeviceArray], transform: Transform, image: int, size: int
+) -> Job:
+    """The kernel's argument. It writes the network's inputs at the addresses `image` and `size`.
+
+    `on_gpu` has the frame's pixels, and then its `tables_for`.
+    """
+    pixels, *own_tables = on_gpu
+    job = make_copying_job(frame, pixels, image)
     resized = transform.resized(frame.size)
     job.size, job.resized, job.padded = size, resized, transform.padded(resized)
-    job.gain, job.bias = _normalisation(transform, frame.white)
-    job.only_copies = False
+    job.gain, job.bias = _normalisation(transform, 255 if own_tables else frame.white)
+    job.tables = tuple(table.address for table in own_tables)
+    job.taps = tuple(table.shape[1] - 1 for table in own_tables)
+    job.method = _METHODS.index(transform.filter)
     return job
 
 
@@ -58,7 +78,7 @@ def make_copying_job(frame: Frame, on_gpu: DeviceArray, image: int) -> Job:
         padded=frame.size,
         channels=len(frame.bands),
         is_16_bit=frame.white > 255,
-        only_copies=True,
+        method=_METHODS.index("only copy"),
     )
 
 

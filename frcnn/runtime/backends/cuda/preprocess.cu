@@ -7,15 +7,19 @@
 #define FUNCTION static
 #endif
 
-// kernel.py lays out the same fields.
+// kernel.py has the same numbers, and lays out the same fields.
+enum { IN_FLOAT, AS_PILLOW, AS_OPENCV, ONLY_COPY };
+
 typedef struct {
     const unsigned char *pixels;
-    void *image;  // float (channels, padded_height, padded_width), unless only_copies
+    void *image;  // float (channels, padded_height, padded_width), unless ONLY_COPY
     int *size;    // receives (resized_height, resized_width)
+    const int *down, *across;  // AS_PILLOW and AS_OPENCV: the tables of ../../byte_resizes.py
     long long row_stride, column_stride, band_offsets[4];  // in bytes
     int height, width, resized_height, resized_width, padded_height, padded_width;
     int channels, is_16_bit;
-    int only_copies;  // for a standalone graph: image is uint8 (height, width, channels)
+    int down_taps, across_taps;  // how many weights follow the first number in a table's row
+    int method;  // with ONLY_COPY, for a standalone graph, image is uint8 (height, width, channels)
     float gain[4], bias[4];
 } Job;
 
@@ -48,23 +52,47 @@ FUNCTION float down_column(const Job *job, Taps y, int column, int channel) {
     return blend(a, b, y.weight);
 }
 
+FUNCTION float in_float(const Job *job, int row, int column, int channel) {
+    Taps y = taps(row, job->height, job->resized_height);
+    Taps x = taps(column, job->width, job->resized_width);
+    float left = down_column(job, y, x.first, channel), right = down_column(job, y, x.second, channel);
+    return blend(left, right, x.weight);
+}
+
+FUNCTION int within(int value, int count) { return value < 0 ? 0 : value < count ? value : count - 1; }
+
+FUNCTION int byte_at(const Job *job, int row, int column, int channel) {
+    int value = (int)sample(job, within(row, job->height), within(column, job->width), channel);
+    return job->is_16_bit ? (value + 128) / 257 : value;
+}
+
+// Both go across first. Pillow rounds that to a byte, and OpenCV keeps seven more bits.
+FUNCTION int in_bytes(const Job *job, int row, int column, int channel) {
+    const int *y = job->down + row * (1 + job->down_taps);
+    const int *x = job->across + column * (1 + job->across_taps);
+    int is_pillow = job->method == AS_PILLOW, half = 1 << 21, sum = 0;
+    for (int i = 0; i < job->down_taps; i++) {
+        int line = 0;
+        for (int j = 0; j < job->across_taps; j++)
+            line += x[1 + j] * byte_at(job, y[0] + i, x[0] + j, channel);
+        sum += is_pillow ? y[1 + i] * ((line + half) >> 22) : (y[1 + i] * (line >> 4)) >> 16;
+    }
+    return is_pillow ? (sum + half) >> 22 : (sum + 2) >> 2;
+}
+
 FUNCTION void copy_pixel(const Job *job, int row, int column) {
     unsigned char *pixel = (unsigned char *)job->image + (row * job->width + column) * job->channels;
-    for (int c = 0; c < 4 && c < job->channels; c++) {
-        int value = (int)sample(job, row, column, c);
-        pixel[c] = job->is_16_bit ? (value + 128) / 257 : value;
-    }
+    for (int c = 0; c < 4 && c < job->channels; c++) pixel[c] = byte_at(job, row, column, c);
 }
 
 FUNCTION void resize_pixel(const Job *job, int row, int column) {
     int inside = row < job->resized_height && column < job->resized_width;
-    Taps y = taps(row, job->height, job->resized_height);
-    Taps x = taps(column, job->width, job->resized_width);
     for (int c = 0; c < 4 && c < job->channels; c++) {
         float value = 0.0f;
         if (inside) {
-            float left = down_column(job, y, x.first, c), right = down_column(job, y, x.second, c);
-            value = blend(left, right, x.weight) * job->gain[c] + job->bias[c];
+            value = job->method == IN_FLOAT ? in_float(job, row, column, c)
+                                            : (float)in_bytes(job, row, column, c);
+            value = value * job->gain[c] + job->bias[c];
         }
         ((float *)job->image)[(c * job->padded_height + row) * job->padded_width + column] = value;
     }
@@ -75,7 +103,7 @@ FUNCTION void resize_pixel(const Job *job, int row, int column) {
 }
 
 FUNCTION void write_pixel(const Job *job, int row, int column) {
-    job->only_copies ? copy_pixel(job, row, column) : resize_pixel(job, row, column);
+    job->method == ONLY_COPY ? copy_pixel(job, row, column) : resize_pixel(job, row, column);
 }
 
 #ifdef __CUDACC__
