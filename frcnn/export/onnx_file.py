@@ -18,7 +18,7 @@ from frcnn.export.passes import int8
 from frcnn.export.stages import EXPORT, Export, run_stages, to_onnx
 from frcnn.media.inputs import Images, gather_images
 from frcnn.runtime.model_files import names_beside, onnx_output
-from frcnn.sources.source import NO_PROOF, Source, from_torchvision
+from frcnn.sources.source import Source, from_torchvision
 
 log = logging.getLogger(__name__)
 
@@ -76,8 +76,8 @@ def export_onnx(
             with output.writing() as scratch:
                 scratch.write_bytes(data)
                 write_all(names)  # First, while an earlier model still vouches for its list.
-    if export.source.is_guessed:
-        log.info("%s", NO_PROOF)
+    if export.source.caution:
+        log.info("%s", export.source.caution)
     return graph.spec
 
 

@@ -115,7 +115,9 @@ def check_detections(graph: Graph, export: Export) -> Graph:
         if not agreement.holds:
             raise FrcnnError(f"Only {agreement.summary()}, so nothing was written.")
         log.info(
-            "%s%s.", agreement.summary(), ", against the rebuilt model" * export.source.is_guessed
+            "%s%s.",
+            agreement.summary(),
+            ", against the rebuilt model" * bool(export.source.caution),
         )
     return graph
 

@@ -17,13 +17,19 @@ def measure(maps: Sequence[Tensor]) -> Tensor:
 
 
 class Anchors(nn.Module):
-    """The anchors of L maps. `cell_anchors` (L, A, 4) are centred on a cell's top-left corner."""
+    """The anchors of L maps. `cell_anchors` (L, A, 4) are centred on a cell's top-left corner.
+
+    With no `strides`, each is the input's side divided by the map's, as torchvision has them.
+    """
 
     cell_anchors: Tensor
+    strides: Tensor | None
 
-    def __init__(self, cell_anchors: Tensor) -> None:
+    def __init__(self, cell_anchors: Tensor, strides: Sequence[int] | None = None) -> None:
         super().__init__()
         self.register_buffer("cell_anchors", cell_anchors, persistent=False)
+        pairs = strides and torch.tensor([(x, x) for x in strides], dtype=torch.int32)
+        self.register_buffer("strides", pairs, persistent=False)  # type: ignore[arg-type]
 
     def forward(self, index: Tensor, grids: Tensor, padded: Tensor) -> Tensor:
         """The (N, L, K, 4) anchors at `index` (N, L, K), counted by row, column and then anchor.
@@ -31,7 +37,8 @@ class Anchors(nn.Module):
         `grids` (L, 2) holds the maps' sizes, and `padded` (1, 2) the input's.
         """
         levels, per_cell, _ = self.cell_anchors.shape
-        stride_y, stride_x = quotient(padded, grids).split(1, -1)
+        strides = quotient(padded, grids) if self.strides is None else self.strides
+        stride_y, stride_x = strides.split(1, -1)
         width = grids[:, 1:]
         index = index.int()
         cell = quotient(index, index.new_full((), per_cell))

@@ -50,6 +50,7 @@ class BoxCoder:
 
     weights: tuple[float, float, float, float]
     max_log_growth: float = math.log(1000 / 16)
+    limits_shrinking: bool = False
 
     def encode(self, boxes: Tensor, references: Tensor) -> Tensor:
         centre, size = _centre_and_size(boxes)
@@ -63,7 +64,8 @@ class BoxCoder:
         # Scalars, not a tensor of weights: making one would be a copy inside a CUDA graph.
         dx, dy, dw, dh = (d / w for d, w in zip(deltas.split(1, -1), self.weights, strict=True))
         centre = torch.cat([dx, dy], -1) * size + centre
-        half = torch.cat([dw, dh], -1).clamp(max=self.max_log_growth).exp() * size * 0.5
+        least = -self.max_log_growth if self.limits_shrinking else None
+        half = torch.cat([dw, dh], -1).clamp(least, self.max_log_growth).exp() * size * 0.5
         return torch.cat([centre - half, centre + half], -1)
 
 

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor, nn
 
 from frcnn.core.boxes import cell_anchors
 from frcnn.core.errors import FrcnnError, first_line
-from frcnn.core.settings import Overrides, deal_sizes
+from frcnn.core.settings import Groups, Overrides, deal_sizes
 from frcnn.core.spec import KeypointMaps, MaskMaps, ModelSpec, Selection, Size, Transform
 from frcnn.models.anchors import Anchors
 from frcnn.models.batch_norm import batch_norms
-from frcnn.models.design import MAP_KINDS, Design, Layers, PoolRule
+from frcnn.models.conventions import Conventions
+from frcnn.models.design import MAP_KINDS, Design, Layers, MapKind
 from frcnn.models.faster_rcnn import FasterRCNN, named_maps
 from frcnn.models.roi_align import Pooling, RoIAlign
 from frcnn.models.roi_heads import RoIHeads
@@ -39,12 +41,11 @@ def build_model(layers: Layers, design: Design) -> FasterRCNN:
     if dropped >= len(all_maps):
         raise FrcnnError(f"Cannot drop {dropped} of the model's {len(all_maps)} feature maps.")
     maps = dict(list(all_maps.items())[dropped:])
-    pool = RoIAlign(_pooling("box", design.pool_rule(), maps, size))
+    pool = RoIAlign(_pooling(None, design, maps, transform))
     feature = list(maps.values())[pool.maps[0]]
     classes = _class_count(layers, feature, design.pooled_size)
     map_pools = {
-        kind: RoIAlign(_pooling(kind, design.pool_rule(kind), maps, size))
-        for kind in layers.map_kinds
+        kind: RoIAlign(_pooling(kind, design, maps, transform)) for kind in layers.map_kinds
     }
 
     proposals = min(settings.proposals, settings.level_proposals * len(maps))
@@ -63,15 +64,23 @@ def build_model(layers: Layers, design: Design) -> FasterRCNN:
             score_threshold=float(settings.score_threshold),
             nms_threshold=float(settings.nms_threshold),
             top_n=min(settings.max_detections, proposals * classes),
+            drops_empty=design.conventions.drops_empty_detections,
         ),
         **_map_specs(layers, design, feature, classes),
     )
     assert design.cell_anchors
-    anchors = Anchors(torch.stack(design.cell_anchors[dropped:]))
+    conventions = design.conventions
+    if len(conventions.box_coders) != 1 + len(layers.box_stages or ()):
+        raise FrcnnError("The model needs one box coder for each of its box heads.")
+    strides = conventions.anchor_strides and conventions.anchor_strides[dropped:]
     rpn = RegionProposalNetwork(
-        layers.rpn_head, anchors, design.rpn_coder, spec.proposals, min_side=design.rpn_min_side
+        layers.rpn_head,
+        Anchors(torch.stack(design.cell_anchors[dropped:]), strides),
+        conventions.rpn_coder,
+        spec.proposals,
+        min_side=conventions.rpn_min_side,
     )
-    heads = RoIHeads(layers, pool, map_pools, design.box_coder, spec)
+    heads = RoIHeads(layers, pool, map_pools, conventions, spec)
     return FasterRCNN(layers.backbone, rpn, heads, design, spec).to(device).eval()
 
 
@@ -82,6 +91,7 @@ def with_settings(model: FasterRCNN, overrides: Overrides) -> FasterRCNN:
 def without_maps(model: FasterRCNN) -> FasterRCNN:
     """The model with no mask or keypoint head."""
     heads = {f"{kind}_{part}": None for kind in MAP_KINDS for part in ("head", "predictor")}
+    heads["mask_stages"] = None
     design, shapes = model.design, model.design.original_shapes
     if shapes:
         kept = {name: x for name, x in shapes.items() if name.split(".")[1] not in heads}
@@ -101,7 +111,9 @@ def make_transform(design: Design, backbone: nn.Module | None = None) -> Transfo
         min_size=settings.min_size if settings.resize else None,
         max_size=settings.max_size,
         fixed_size=design.fixed_size,
-        size_divisible=design.size_divisible,
+        size_divisible=design.conventions.size_divisible,
+        rounding=design.conventions.size_rounding,
+        filter=design.conventions.resize_filter,
         mean=mean * channels if len(mean) == 1 else mean,
         std=std * channels if len(std) == 1 else std,
     )
@@ -139,7 +151,7 @@ def _with_anchors(design: Design, rpn_head: nn.Module, maps: Sequence[Tensor]) -
             f"The anchor sizes make {groups} groups, and the model has {levels} feature maps: "
             f"give one group for each map."
         )
-    cells = design.cell_anchors or tuple(map(torch.from_numpy, map(cell_anchors, sizes, ratios)))
+    cells = design.cell_anchors or _cells(design.conventions, sizes, ratios)
     for cell in cells:
         if len(cell) != predicted:
             raise FrcnnError(
@@ -149,27 +161,37 @@ def _with_anchors(design: Design, rpn_head: nn.Module, maps: Sequence[Tensor]) -
     return replace(design, settings=replace(settings, anchor_sizes=sizes), cell_anchors=cells)
 
 
-def _pooling(kind: str, rule: PoolRule, maps: dict[str, Tensor], size: Size) -> Pooling:
-    samples = rule.sampling_ratio
-    if samples < 1:
-        raise FrcnnError(
-            f"{kind}_roi_pool has sampling_ratio={samples}, which makes the work depend "
-            f"on each box's size: frcnn needs a fixed one, such as torchvision's default of 2."
-        )
+def _cells(conventions: Conventions, sizes: Groups, ratios: Groups) -> tuple[Tensor, ...]:
+    strides = conventions.anchor_strides or (0,) * len(sizes)
+    if len(strides) != len(sizes):
+        raise FrcnnError(f"There are {len(strides)} anchor strides for {len(sizes)} feature maps.")
+    centred = map(partial(cell_anchors, rounded=conventions.rounds_anchors), sizes, ratios)
+    shifts = (conventions.anchor_offset * stride for stride in strides)
+    return tuple(torch.from_numpy(x) + shift for x, shift in zip(centred, shifts, strict=True))
+
+
+def _pooling(
+    kind: MapKind | None, design: Design, maps: dict[str, Tensor], transform: Transform
+) -> Pooling:
+    rule, size = design.pool_rule(kind), transform.input_size(transform.photo_size())
+    long = max(transform.fixed_size or [transform.max_size])
+    short = min(transform.fixed_size or [transform.min_size or long, long])
     used = {i: x for i, (name, x) in enumerate(maps.items()) if name in rule.maps}
     scales = tuple(2.0 ** round(math.log2(x.shape[-2] / size[0])) for x in used.values())
     if not used or scales[0] < scales[-1]:
         raise FrcnnError(
-            f"{kind}_roi_pool's featmap_names {list(rule.maps)} must name some of the "
+            f"{kind or 'box'}_roi_pool's featmap_names {list(rule.maps)} must name some of the "
             f"backbone's maps {list(maps)}, and those must come finest first."
         )
     return Pooling(
         maps=tuple(used),
         scales=scales,
         output_size=rule.size,
-        sampling_ratio=samples,
+        sampling_ratio=rule.sampling_ratio,
         canonical_scale=rule.canonical_scale,
         canonical_level=rule.canonical_level,
+        aligned=design.conventions.aligned_pooling,
+        largest=(short, long),
     )
 
 
@@ -211,7 +233,7 @@ def _map_specs(layers: Layers, design: Design, feature: Tensor, classes: int) ->
                 f"classes and the background. --boxes-only leaves it out."
             )
         else:
-            specs["masks"] = MaskMaps(size=(height, width), pasting=design.mask_pasting)
+            specs["masks"] = MaskMaps(size=(height, width), pasting=design.conventions.mask_pasting)
     return specs
 
 

@@ -1,13 +1,14 @@
 """What a model is made from: its learned `Layers`, and a `Design` that holds all else as data."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
 from frcnn.core.settings import Groups, Overrides, Settings
-from frcnn.core.spec import Pasting, Size
-from frcnn.models.boxes import BoxCoder
+from frcnn.core.spec import Size
+from frcnn.models.conventions import Conventions
 
 MapKind = Literal["mask", "keypoint"]
 """The heads that give a map for each detection."""
@@ -16,7 +17,11 @@ USUAL_POOL_SIZE = 14
 
 
 class Layers(NamedTuple):
-    """`backbone` gives one feature map, or a dict of them with the finest first."""
+    """`backbone` gives one feature map, or a dict of them with the finest first.
+
+    A Cascade R-CNN's last stage is in the usual places. `box_stages` and `mask_stages` are lists of
+    its earlier ones, each from `stage`.
+    """
 
     backbone: nn.Module
     rpn_head: nn.Module
@@ -26,6 +31,8 @@ class Layers(NamedTuple):
     mask_predictor: nn.Module | None = None
     keypoint_head: nn.Module | None = None
     keypoint_predictor: nn.Module | None = None
+    box_stages: nn.ModuleList | None = None
+    mask_stages: nn.ModuleList | None = None
 
     def present(self) -> dict[str, nn.Module]:
         return {name: layer for name, layer in self._asdict().items() if layer is not None}
@@ -33,6 +40,10 @@ class Layers(NamedTuple):
     @property
     def map_kinds(self) -> tuple[MapKind, ...]:
         return tuple(kind for kind in MAP_KINDS if f"{kind}_head" in self.present())
+
+
+def stage(head: nn.Module, predictor: nn.Module) -> nn.Module:
+    return nn.Sequential(OrderedDict(head=head, predictor=predictor))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,21 +67,17 @@ class Design:
     settings: Settings
     class_names: tuple[str, ...] | None = None
     fixed_size: Size | None = None
-    size_divisible: int = 32
+    conventions: Conventions = field(default=Conventions())
     ratios_by_map: Groups | None = None
     """Takes the place of `settings.aspect_ratios`, which are the same on every map."""
     cell_anchors: tuple[Tensor, ...] | None = None
     """Each map's (A, 4) anchors, where the source has made them already."""
-    rpn_min_side: float = 1e-3
-    rpn_coder: BoxCoder = field(default=BoxCoder((1.0, 1.0, 1.0, 1.0)))
-    box_coder: BoxCoder = field(default=BoxCoder((10.0, 10.0, 5.0, 5.0)))
     pooled_maps: tuple[str, ...] = ("0", "1", "2", "3")
     """The names of the backbone's maps that RoIAlign may read."""
     pooled_size: Size = (7, 7)
     canonical_level: int = 4
     own_pool_rules: dict[MapKind, PoolRule] = field(default_factory=dict)
     """For the heads whose pooling differs from the boxes' in more than the side of its square."""
-    mask_pasting: Pasting = "resized"
     trained_on: Size | None = None
     original_shapes: dict[str, tuple[int, ...]] | None = None
     """For a slimmed model, those of every tensor that it had. They say what kind its layers are."""

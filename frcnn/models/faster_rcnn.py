@@ -31,7 +31,7 @@ class Outputs(NamedTuple):
     candidate_scores: Tensor
     objectness: Tensor
     rpn_deltas: Tensor
-    proposals: Tensor
+    rois: Tensor
     class_logits: Tensor
     box_deltas: Tensor
     masks: Tensor | None = None
@@ -115,8 +115,12 @@ class FasterRCNN(nn.Module):
         valid = (rpn_scores > INVALID) & (suppressed == 0)
         proposals = self.rpn.select(rpn_boxes, rpn_scores, valid, self.spec.proposals.top_n)
 
-        logits, deltas = self.roi_heads(features, grids, proposals)
-        boxes, scores = self.roi_heads.candidates(logits, deltas, proposals, sizes)
+        if self.roi_heads.pool.room:  # Padding must take none of it.
+            proposals = proposals._replace(
+                boxes=proposals.boxes * proposals.valid.unsqueeze(-1).float()
+            )
+        classified = self.roi_heads(features, grids, proposals, sizes)
+        boxes, scores = self.roi_heads.candidates(classified, proposals.valid, sizes)
         valid = scores > self.spec.detections.score_threshold
         if suppressed_candidates is not None:
             valid = valid & (suppressed_candidates == 0)
@@ -127,6 +131,8 @@ class FasterRCNN(nn.Module):
             + found.unsettled.int() * Status.DETECTIONS_UNSETTLED.value
             + (proposals.overflowed | found.overflowed).int() * Status.OVERFLOW.value
         )
+        if (too_many := self.roi_heads.has_too_many_thin(grids, classified)) is not None:
+            status = status + too_many.int() * Status.TOO_MANY_THIN_ROIS.value
         return Outputs(
             *found[:4],
             status,
@@ -136,8 +142,8 @@ class FasterRCNN(nn.Module):
             scores,
             torch.cat(objectness, 1),
             torch.cat(rpn_deltas, 1),
-            proposals.boxes,
-            logits,
-            deltas,
-            **self.roi_heads.maps(features, grids, found),
+            classified.rois,
+            classified.logits,
+            classified.deltas,
+            **self.roi_heads.maps(features, grids, found.boxes, found.labels),
         )

@@ -15,8 +15,9 @@ from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.models.final_nms import BoundedFinalNms
 from frcnn.models.nms import FixedRoundsNms
 from frcnn.models.ranking import ParallelRanking
+from frcnn.models.roi_align import Room
 
-PROPOSAL_NMS_ROUNDS, DETECTION_NMS_ROUNDS, NMS_CANDIDATES = 24, 16, 1024
+PROPOSAL_NMS_ROUNDS, DETECTION_NMS_ROUNDS, NMS_CANDIDATES, THIN_ROIS = 24, 16, 1024, 128
 """A spec's `nms_bounds` multiplies each of these."""
 
 
@@ -25,11 +26,12 @@ def freeze(model: FasterRCNN, precision: Precision) -> FasterRCNN:
     frozen = copy.deepcopy(model).eval().requires_grad_(False)
     fold_batch_norms(frozen, blank_inputs(frozen, 1))
     heads = frozen.roi_heads
-    if type(heads.box_head) is TwoMLPHead:
+    if all(type(head) is TwoMLPHead for head, _ in heads.stages("box")):
         # Reorder the first layer's columns once, in place of every image's pooled features.
-        weight = heads.box_head.get_parameter("fc6.weight")
-        columns = weight.view(len(weight), -1, *heads.pool.pooling.output_size)
-        weight.copy_(columns.permute(0, 2, 3, 1).flatten(1).clone())
+        for head, _ in heads.stages("box"):
+            weight = head.get_parameter("fc6.weight")
+            columns = weight.view(len(weight), -1, *heads.pool.pooling.output_size)
+            weight.copy_(columns.permute(0, 2, 3, 1).flatten(1).clone())
         heads.channels_last = True
     if precision == "fp16":
         for layer in frozen.layers.present().values():
@@ -47,8 +49,23 @@ def with_fixed_shapes(model: FasterRCNN) -> FasterRCNN:
     fixed.rpn.rank = ParallelRanking()
     final = FixedRoundsNms(detections.nms_threshold, times * DETECTION_NMS_ROUNDS, dtype)
     fixed.roi_heads.nms = BoundedFinalNms(detections, final, min(times * NMS_CANDIDATES, MAX_TOP_K))
-    fixed.roi_heads.rows.skips = False
+    fixed.roi_heads.rank, fixed.roi_heads.rows.skips = ParallelRanking(), False
+    _make_room_for_thin_rois(fixed)
     return fixed
+
+
+def _make_room_for_thin_rois(model: FasterRCNN) -> None:
+    """Only the proposals are so many that most must do without a long list."""
+    spec, heads = model.spec, model.roi_heads
+    for pool in heads.pools():
+        pool.has_fixed_lists = True
+    # The host's last run has only the proposals that give the detections, and all must fit.
+    thin = max(spec.nms_bounds * THIN_ROIS, spec.detections.top_n)
+    if heads.pool.short_list < heads.pool.long_list and thin < spec.proposals.top_n:
+        heads.pool.room = Room(spec.proposals.top_n, thin)
+        model.spec = replace(spec, thin_rois=thin)
+    for pool in heads.pools():
+        pool.short_list = pool.short_list if pool.room else pool.long_list
 
 
 def blank_inputs(model: FasterRCNN, batch: int) -> tuple[Tensor, ...]:

@@ -81,7 +81,7 @@ def distil(
             # The student's own proposals too: those are the ones that it will have to judge.
             rois = torch.cat([theirs.proposals(), ours.proposals(_STUDENTS_ROIS)])
             wanted = theirs.finish(rois)
-        losses = difference(ours.finish(rois, wanted.objects), wanted)
+        losses = difference(ours.finish(rois, wanted), wanted)
         if not losses.isfinite().all():
             raise FrcnnError(f"The loss is not finite at step {step}: try a smaller --factor.")
         for group, scale in zip(optimizer.param_groups, _scales(student), strict=True):

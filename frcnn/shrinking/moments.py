@@ -63,7 +63,8 @@ def measure_moments(
     def watch(own: Moments, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         values = inputs[0].detach()
         view = inputs[0].view_as(values)  # Its gradient is this layer's alone.
-        view.register_hook(lambda gradients: own.add(values, gradients))
+        if view.requires_grad:  # A cascade also runs once just to move its boxes.
+            view.register_hook(lambda gradients: own.add(values, gradients))
         return view
 
     with ExitStack() as hooks, torch.enable_grad():

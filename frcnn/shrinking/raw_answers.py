@@ -15,7 +15,6 @@ from frcnn.core.contract import INVALID
 from frcnn.core.spec import Size
 from frcnn.models.anchors import measure
 from frcnn.models.boxes import clip_boxes
-from frcnn.models.design import MAP_KINDS
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.models.final_nms import ExactFinalNms
 from frcnn.models.roi_heads import own_channel
@@ -34,7 +33,7 @@ class Objects(NamedTuple):
 
 
 class Raw(NamedTuple):
-    """For all M anchors, and for V RoIs."""
+    """For all M anchors, and for V RoIs. Those of a cascade's stages follow each other."""
 
     objectness: Tensor
     """(M,) logits."""
@@ -44,9 +43,11 @@ class Raw(NamedTuple):
     """(V, C + 1)."""
     box_deltas: Tensor
     """(V, C, 4)."""
+    rois: Tensor
+    """(RoIs, stages, 4)."""
     objects: Objects | None = None
     mask_logits: Tensor | None = None
-    """(U, cells)."""
+    """(U, cells), with the cells of every stage."""
     keypoint_logits: Tensor | None = None
     """(U, keypoints, cells)."""
 
@@ -70,27 +71,34 @@ class Pass:
         chosen = rpn.select(boxes, scores, scores > INVALID, count)
         return chosen.boxes[chosen.valid]
 
-    def finish(self, rois: Tensor, objects: Objects | None = None) -> Raw:
-        """With no `objects`, the heads get those that the model finds among the `rois`."""
-        heads, kinds = self._model.roi_heads, self._model.layers.map_kinds
-        logits, deltas = heads.classify(self._features, self._grids, rois, _first_image(rois))
-        raw = Raw(
-            torch.cat(self._logits, 1)[0], torch.cat(self._deltas, 1)[0], logits, deltas[:, 1:]
-        )
-        if not kinds:
+    def finish(self, rois: Tensor, teacher: Raw | None = None) -> Raw:
+        """Later stages and heads get the boxes that the `teacher` gave them, or else our own."""
+        heads, inputs = self._model.roi_heads, (self._features, self._grids)
+        sizes, image = torch.tensor([self._size], device=rois.device), _first_image(rois)
+        by_stage = teacher.rois if teacher else rois[:, None]
+        if heads.box_stages and not teacher:
+            with torch.no_grad():
+                by_stage = heads.classify(*inputs, rois, image, sizes).rois
+        each = (heads.run_stage(i, *inputs, x, image) for i, x in enumerate(by_stage.unbind(1)))
+        logits, deltas = zip(*each, strict=True)
+        anchors = torch.cat(self._logits, 1)[0], torch.cat(self._deltas, 1)[0]
+        raw = Raw(*anchors, torch.cat(logits), torch.cat(deltas)[:, 1:], by_stage)
+        if not self._model.spec.has_maps:
             return raw
-        boxes, labels, _ = objects = objects or self._objects(rois, logits, deltas)
-        masks, points = (
-            heads.map_logits(kind, self._features, self._grids, boxes, _first_image(boxes))
-            if kind in kinds
-            else None
-            for kind in MAP_KINDS
-        )
-        return raw._replace(
-            objects=objects,
-            mask_logits=None if masks is None else own_channel(masks, labels).flatten(1),
-            keypoint_logits=None if points is None else points.flatten(2),
-        )
+        own = by_stage[:, -1], heads.together(logits), deltas[-1]
+        return self._with_maps(raw, (teacher and teacher.objects) or self._objects(*own))
+
+    def _with_maps(self, raw: Raw, objects: Objects) -> Raw:
+        heads, inputs = self._model.roi_heads, (self._features, self._grids, objects.boxes)
+        raw, image = raw._replace(objects=objects), _first_image(objects.boxes)
+        if self._model.spec.masks:
+            each = heads.map_logits("mask", *inputs, image)
+            own = [own_channel(logits, objects.labels).flatten(1) for logits in each]
+            raw = raw._replace(mask_logits=torch.cat(own, 1))
+        if self._model.spec.keypoints:
+            (logits,) = heads.map_logits("keypoint", *inputs, image)
+            raw = raw._replace(keypoint_logits=logits.flatten(2))
+        return raw
 
     @torch.no_grad()
     def _objects(self, rois: Tensor, logits: Tensor, deltas: Tensor) -> Objects:

@@ -22,7 +22,8 @@ from frcnn.shrinking.distilling import Views, distil, make_optimizer
 from frcnn.shrinking.plan import Plan
 from frcnn.shrinking.student import folded_copy, make_student
 from frcnn.shrinking.work import total_work
-from frcnn.sources.checkpoints import Configuration, read_checkpoint
+from frcnn.sources.checkpoints import Configuration
+from frcnn.sources.reading import read_checkpoint
 from frcnn.sources.rebuild import rebuild
 from frcnn.training.preflight import choose_device, refuse_broken_images
 from frcnn.training.state import Epoch, Progress, RunFiles, RunState, stored_progress

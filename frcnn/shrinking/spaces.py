@@ -54,10 +54,8 @@ def find_spaces(model: FasterRCNN) -> list[Space]:
         pooled = images.new_zeros(2, maps[0].shape[1], *model.design.pool_rule(kind).size)
         watcher.tag(pooled, pyramid)
         with watcher:
-            if kind:
-                outputs.append(heads.run_head(kind, pooled))
-            else:
-                outputs += heads.box_predictor(heads.box_head(pooled))
+            for head, predictor in heads.stages(kind or "box"):
+                outputs += tensors_in(predictor(head(pooled)))
     for output in outputs:
         watcher.space_of(output).is_fixed = True
     return [space for space in watcher.spaces if space.readers and not space.is_fixed]

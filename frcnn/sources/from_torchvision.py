@@ -12,6 +12,7 @@ from frcnn.core.errors import FrcnnError, first_line
 from frcnn.core.settings import Settings
 from frcnn.models.batch_norm import batch_norms
 from frcnn.models.boxes import BoxCoder
+from frcnn.models.conventions import Conventions
 from frcnn.models.design import MAP_KINDS, Design, Layers, PoolRule
 
 # The parts that we rewrite, and the methods through which each acts at inference.
@@ -67,8 +68,8 @@ def private_copy(model: object, *, boxes_only: bool = False) -> GeneralizedRCNN:
 
 
 def read_layers(model: GeneralizedRCNN) -> Layers:
-    heads = (getattr(model.roi_heads, name) for name in Layers._fields[2:])
-    return Layers(model.backbone, model.rpn.head, *heads)
+    heads = (getattr(model.roi_heads, name, None) for name in Layers._fields[2:])
+    return Layers(model.backbone, model.rpn.head, *heads)  # type: ignore[arg-type]
 
 
 def read_design(model: GeneralizedRCNN) -> Design:
@@ -85,7 +86,7 @@ def read_design(model: GeneralizedRCNN) -> Design:
         image_std=_floats(resizer.image_std),
         norm_eps=norms[0].eps if len({norm.eps for norm in norms}) == 1 else None,
         canonical_scale=pool.canonical_scale,
-        sampling_ratio=pool.sampling_ratio,
+        sampling_ratio=max(pool.sampling_ratio, 0),
         level_proposals=int(proposer.pre_nms_top_n()),
         proposals=int(proposer.post_nms_top_n()),
         rpn_score_threshold=float(proposer.score_thresh),
@@ -98,12 +99,14 @@ def read_design(model: GeneralizedRCNN) -> Design:
     design = Design(
         settings=settings,
         fixed_size=(int(fixed[1]), int(fixed[0])) if fixed else None,
-        size_divisible=int(resizer.size_divisible),
+        conventions=Conventions(
+            size_divisible=int(resizer.size_divisible),
+            rpn_min_side=proposer.min_size,
+            rpn_coder=_coder(proposer.box_coder),
+            box_coders=(_coder(heads.box_coder),),
+        ),
         ratios_by_map=ratios,
         cell_anchors=tuple(cell.cpu().float() for cell in anchors.cell_anchors),
-        rpn_min_side=proposer.min_size,
-        rpn_coder=_coder(proposer.box_coder),
-        box_coder=_coder(heads.box_coder),
         pooled_maps=tuple(pool.featmap_names),
         pooled_size=(pool.output_size[0], pool.output_size[1]),
         canonical_level=pool.canonical_level,
@@ -120,7 +123,7 @@ def _pool_rule(pool: MultiScaleRoIAlign) -> PoolRule:
     return PoolRule(
         maps=tuple(pool.featmap_names),
         size=(pool.output_size[0], pool.output_size[1]),
-        sampling_ratio=pool.sampling_ratio,
+        sampling_ratio=max(pool.sampling_ratio, 0),
         canonical_scale=pool.canonical_scale,
         canonical_level=pool.canonical_level,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -36,7 +36,31 @@ class Stage(NamedTuple):
     is_learned: bool = False
 
 
-class Reference:
+class Reference(Protocol):
+    """What an export is compared with."""
+
+    def predict(self, image: ImageLike) -> Detections: ...
+
+    def takes(self, padded: Size) -> bool:
+        """Whether the backbone runs at all on an input of this size."""
+
+    def stages(self, image: Tensor, size: Size, ours: dict[str, Tensor]) -> Iterator[Stage]:
+        """Each of `ours`, a graph's raw outputs for the padded `image`, beside what it should be.
+
+        Each stage gets the graph's own results from the stage before. A tie that breaks the other
+        way then costs nothing, and the comparison has force even on an image with no detection.
+        """
+
+    def map_stages(self, image: Tensor, size: Size, ours: dict[str, Tensor]) -> Iterator[Stage]:
+        """Likewise the heads' maps, for the `boxes` and `labels` in `ours`."""
+
+
+def classified_rows(ours: dict[str, Tensor]) -> Tensor:
+    """A graph for the CPU skips the proposals that are padding."""
+    return ours["class_logits"].ne(0).any(1) | (ours["candidate_scores"] >= 0).any(1)
+
+
+class TorchvisionReference:
     """A torchvision model on the CPU, in fp32, on one image at a time."""
 
     def __init__(self, model: GeneralizedRCNN, spec: ModelSpec) -> None:
@@ -65,7 +89,6 @@ class Reference:
         return Detections(boxes, scores, labels, frame.size, names, masks, keypoints)
 
     def takes(self, padded: Size) -> bool:
-        """Whether the backbone runs at all on an input of this size."""
         try:
             self.model.backbone(torch.zeros(1, self.spec.transform.channels, *padded))
         except RuntimeError:
@@ -73,11 +96,6 @@ class Reference:
         return True
 
     def stages(self, image: Tensor, size: Size, ours: dict[str, Tensor]) -> Iterator[Stage]:
-        """Each of `ours`, a graph's raw outputs for the padded `image`, beside torchvision's.
-
-        Each stage gets the graph's own results from the stage before. A tie that breaks the other
-        way then costs nothing, and the comparison has force even on an image with no detection.
-        """
         rpn, heads, images = self.model.rpn, self.model.roi_heads, ImageList(image[None], [size])
         maps = named_maps(self.model.backbone, images.tensors)
         by_level = rpn.head(list(maps.values()))
@@ -95,10 +113,9 @@ class Reference:
             ranked = logits[best].abs() > 1e-8
             yield Stage("decoded anchors", found[: len(best)][ranked], boxes[best][ranked])
 
-        pooled = heads.box_roi_pool(maps, [ours["proposals"]], [size])
+        pooled = heads.box_roi_pool(maps, [ours["rois"][:, 0]], [size])
         logits, deltas = heads.box_predictor(heads.box_head(pooled))
-        real = ours["class_logits"].ne(0).any(1)  # A graph for the CPU skips padded proposals.
-        real |= (ours["candidate_scores"] >= 0).any(1)
+        real = classified_rows(ours)
         yield Stage(
             "class scores", ours["class_logits"][real], logits.flatten(1)[real], is_learned=True
         )
@@ -111,7 +128,7 @@ class Reference:
 
         valid = (ours["candidate_scores"] >= 0).nonzero(as_tuple=True)
         boxes, scores = ours["candidate_boxes"][valid], ours["candidate_scores"][valid]
-        decoded = heads.box_coder.decode(ours["box_deltas"].flatten(1), [ours["proposals"]])
+        decoded = heads.box_coder.decode(ours["box_deltas"].flatten(1), [ours["rois"][:, 0]])
         yield Stage("decoded boxes", boxes, clip_boxes_to_image(decoded[:, 1:], size)[valid])
         yield Stage("probabilities", scores, ours["class_logits"].softmax(-1)[:, 1:][valid])
         if not ours["status"] & Status.DETECTIONS_UNSETTLED.value:
@@ -123,7 +140,6 @@ class Reference:
             yield Stage("final scores", ours["scores"][: int(ours["count"])], expected)
 
     def map_stages(self, image: Tensor, size: Size, ours: dict[str, Tensor]) -> Iterator[Stage]:
-        """Likewise the heads' maps, for the `boxes` and `labels` in `ours`."""
         heads, maps = self.model.roi_heads, named_maps(self.model.backbone, image[None])
         boxes, labels = ([ours[name][ours["labels"] > 0]] for name in ("boxes", "labels"))
         count = len(boxes[0])

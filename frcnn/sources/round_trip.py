@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from frcnn.core.errors import FrcnnError
+from frcnn.models.design import stage
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.models.freeze import blank_inputs
 from frcnn.sources.checkpoints import Configuration, own_checkpoint, under_todays_names
@@ -25,8 +26,7 @@ def _same(a: FasterRCNN, b: FasterRCNN) -> bool:
     def settings(model: FasterRCNN) -> tuple[Any, ...]:
         rpn, heads = model.rpn, model.roi_heads
         anchors = rpn.anchors.cell_anchors.tolist()
-        pools = [pool.pooling for pool in (heads.pool, *heads.map_pools.values())]
-        return model.spec, anchors, rpn.coder, heads.coder, pools
+        return model.spec, anchors, [pool.pooling for pool in heads.pools()]
 
     if settings(a) != settings(b):
         return False
@@ -36,5 +36,6 @@ def _same(a: FasterRCNN, b: FasterRCNN) -> bool:
     for kind in a.layers.map_kinds:  # Tensors say nothing of a dilation, for one.
         channels = a.features(inputs[0])[0].shape[1]
         pooled = inputs[0].new_empty(1, channels, *a.design.pool_rule(kind).size).normal_()
-        pairs.append((a.roi_heads.run_head(kind, pooled), b.roi_heads.run_head(kind, pooled)))
+        first, second = (stage(*model.roi_heads.stages(kind)[-1]) for model in (a, b))
+        pairs.append((first(pooled), second(pooled)))
     return all((x - y).abs().max() <= 1e-3 * y.abs().max() for x, y in pairs)

@@ -23,7 +23,7 @@ def to_torchvision(model: FasterRCNN) -> GeneralizedRCNN:
         max_size=settings.max_size,
         image_mean=settings.image_mean,
         image_std=settings.image_std,
-        size_divisible=design.size_divisible,
+        size_divisible=transform.size_divisible,
         fixed_size=design.fixed_size and design.fixed_size[::-1],
         rpn_anchor_generator=anchors,
         rpn_head=model.rpn.head,
@@ -42,8 +42,8 @@ def to_torchvision(model: FasterRCNN) -> GeneralizedRCNN:
         setattr(theirs.roi_heads, f"{kind}_roi_pool", _pool(design.pool_rule(kind)))
         for name in (f"{kind}_head", f"{kind}_predictor"):
             setattr(theirs.roi_heads, name, model.layers.present()[name])
-    theirs.rpn.min_size = design.rpn_min_side
-    for stage, coder in ((theirs.rpn, design.rpn_coder), (theirs.roi_heads, design.box_coder)):
+    theirs.rpn.min_size = model.rpn.min_side
+    for stage, coder in ((theirs.rpn, model.rpn.coder), (theirs.roi_heads, model.roi_heads.coder)):
         stage.box_coder.weights = coder.weights
         stage.box_coder.bbox_xform_clip = coder.max_log_growth
     if transform.min_size is None:

@@ -86,7 +86,7 @@ class Losses(nn.Module):
             )
             images.append(torch.full_like(classes[-1], i))
             wanted.append(heads.coder.encode(target.boxes[matches[positive]], boxes[positive]))
-        logits, deltas = heads.classify(features, grids, torch.cat(rois), torch.cat(images))
+        logits, deltas = heads.run_stage(0, features, grids, torch.cat(rois), torch.cat(images))
         labels = torch.cat(classes)
         positive = labels.nonzero()[:, 0]
         count = max(len(labels), 1)

@@ -94,6 +94,8 @@ def start_model(
         raise FrcnnError("--drop-levels is for export: train with every level.")
     if init is None:
         return new_model(backbone, class_names, settings, backbone_weights)
+    if init.layers.box_stages:
+        raise FrcnnError("frcnn does not train a Cascade R-CNN: train it in its own framework.")
     if init.spec.has_maps:
         log.info("frcnn trains boxes only, so the mask or keypoint head of --init is left out.")
         init = without_maps(init)

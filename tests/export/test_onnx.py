@@ -119,6 +119,7 @@ def assert_cuda_kernels(path, material):
         kernels[line.split()[0]] = usable[0].split(",") if usable else []
     # It also gives one operator for each family that shares its kernels.
     kernels |= {"Sub": kernels["Add"], "Mul": kernels["Add"], "Unsqueeze": kernels["Squeeze"]}
+    kernels["Abs"] = kernels["Floor"]
     kernels["ReduceMean"], kernels["ConvTranspose"] = kernels["ReduceSum"], kernels["Conv"]
     adapt_for_cuda(model := onnx.load(path))
     graph = onnx.shape_inference.infer_shapes(model).graph
@@ -147,13 +148,13 @@ def test_training_mode_gives_the_same_file_and_the_model_is_unchanged(
 
 @pytest.mark.parametrize("target", ["gpu", "cpu"])
 def test_an_unusual_model_matches(tmp_path, target):
-    """One map with 15 anchors, four channels, odd pooling, and more candidates than NMS sees."""
+    """One map with 15 anchors, four channels, odd or adaptive pooling, and a crowd for NMS."""
     model = tiny(
         channels=4,
         classes=15,
         sizes=((8, 16, 32, 48, 64),),
         ratios=(0.1, 1, 10),
-        pool=MultiScaleRoIAlign(["0"], (5, 14), 3),
+        pool=MultiScaleRoIAlign(["0"], (5, 14), 0 if target == "gpu" else 3),
         rpn_pre_nms_top_n_test=1000,
         rpn_post_nms_top_n_test=600,
         box_score_thresh=0.01,

@@ -86,6 +86,7 @@ def test_a_reference_made_from_our_model_is_the_model_that_it_came_from(name):
         ({"anchor_sizes": ((9, 50),)}, {"sizes": ((9, 50),)}),
         ({"aspect_ratios": (0.3, 1.1, 7)}, {"ratios": (0.3, 1.1, 7)}),
         ({"sampling_ratio": 1}, {"pool": MultiScaleRoIAlign(["0"], 7, 1)}),
+        ({"sampling_ratio": 0}, {"pool": MultiScaleRoIAlign(["0"], 7, -1)}),
     ],
     ids=lambda settings: next(iter(settings)),
 )
@@ -190,7 +191,6 @@ def anchors(*arguments):
         (lambda: anchors(((32,),), (0.5, 1, 2, 3)), "makes 4 anchors.*predicts 6"),
         (lambda: anchors(((16, 32),) * 6, (0.5, 1, 2)), "6 groups.*1 feature maps"),
         (lambda: tiny(rpn_pre_nms_top_n_test=6000), "6000.*3840"),
-        (lambda: tiny(pool=MultiScaleRoIAlign(["0"], 7, 0)), "sampling_ratio=0"),
         (lambda: changed(lambda m: setattr(m.transform, "max_size", 10**6)), "1 to 8192"),
     ],
 )

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from frcnn.core.contract import Arrays, graph_inputs
+from frcnn.core.contract import Arrays, Status, graph_inputs
 from frcnn.core.errors import FrcnnError
 from frcnn.core.spec import ModelSpec, Size, size_text
 from frcnn.datasets.scenes import made_up_image
@@ -55,6 +55,9 @@ def _check_shape(graph: Graph, reference: Reference, batch: int, padded: Size) -
     """Compare the last image of a made-up batch."""
     inputs = made_up_inputs(graph.spec, batch, padded)
     outputs = graph.backend.runner(inputs)
+    if outputs["status"][-1] & Status.TOO_MANY_THIN_ROIS.value:
+        inputs["suppressed"][..., graph.spec.thin_rois // graph.spec.levels :] = 1
+        outputs = graph.backend.runner(inputs)
     _compare(reference.stages(*_last_image(inputs, outputs)), graph.spec, padded)
 
 

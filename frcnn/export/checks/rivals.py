@@ -137,6 +137,6 @@ def _scores(model: FasterRCNN, image: ImageLike, scales: Sequence[float] = (1,))
             logits, deltas, grids, measure([images]), sizes, 2 * _PROPOSALS
         )
         proposals = rpn.select(boxes, scores, scores > INVALID, _PROPOSALS)
-        background = model.roi_heads(features, grids, proposals)[0].softmax(-1)[..., 0]
+        background = model.roi_heads(features, grids, proposals, sizes).logits.softmax(-1)[..., 0]
         results.append(float(((1 - background) * proposals.valid).nan_to_num().mean()))
     return results

@@ -17,9 +17,9 @@ from frcnn.models.barrier import FusionBarrier
 from frcnn.models.faster_rcnn import FasterRCNN
 from frcnn.models.freeze import with_fixed_shapes
 from frcnn.models.ranking import ParallelRanking
-from frcnn.models.roi_align import Taps
-from frcnn.models.roi_heads import RoIHeads, flat_boxes
+from frcnn.models.roi_heads import Classified, RoIHeads, flat_boxes
 from frcnn.models.rpn import Proposals
+from frcnn.models.taps import Taps
 from frcnn.runtime.graphs.editing import attributes
 from frcnn.runtime.graphs.pooling import MOST_PARTS_ON_A_CPU, BinSums, pool_as_chains, pool_in_parts
 
@@ -29,8 +29,8 @@ def lower(model: FasterRCNN) -> FasterRCNN:
     spec = model.spec
     lowered = with_fixed_shapes(model) if spec.target == "gpu" else model.copy_sharing_layers()
     heads = lowered.roi_heads
-    for pool in (heads.pool, *heads.map_pools.values()):
-        pool.sum_bins = _SumBinsLater()
+    for pool in heads.pools():
+        pool.sum_bins, pool.has_fixed_lists = _SumBinsLater(), True
     heads.rows.skips = True  # For a GPU, `clean_up` undoes that in a way that a CPU can redo.
     if spec.target == "gpu":
         for module in lowered.modules():
@@ -53,13 +53,13 @@ def _padding_is_likely(spec: ModelSpec) -> bool:
 class _SumBinsLater(nn.Module):
     """Leaves a node of our own in the graph, which `expand_pooling` replaces."""
 
-    def forward(self, table: Tensor, y: Taps, x: Taps) -> Tensor:
+    def forward(self, table: Tensor, y: Taps, x: Taps, paired: bool) -> Tensor:
         boxes, bins_y, taps = y.rows.shape
         bins_x = x.rows.shape[1]
         sums = torch.onnx.ops.symbolic(
             "frcnn::SumBins",
             [table, y.rows, x.rows, y.weights, x.weights],
-            {"bins": [bins_y, bins_x], "taps": taps},
+            {"bins": [bins_y, bins_x], "taps": taps, "paired": int(paired)},
             dtype=torch.float32,
             shape=(boxes, bins_y, bins_x, table.shape[1]),
             version=1,
@@ -72,8 +72,8 @@ def expand_pooling(model: onnx.ModelProto, target: Target) -> None:
     for node in (node for node in model.graph.node if node.op_type == "SumBins"):
         names = dict(zip(("table", "y", "x", "weight_y", "weight_x"), node.input, strict=True))
         settings = attributes(node)
-        bins, taps = tuple(settings["bins"]), settings["taps"]
-        pools.append(BinSums(**names, sums=node.output[0], bins=bins, taps=taps))
+        settings |= {"bins": tuple(settings["bins"]), "paired": bool(settings["paired"])}
+        pools.append(BinSums(**names, sums=node.output[0], **settings))
     if target == "gpu":
         pool_as_chains(model, pools)
     else:
@@ -86,20 +86,16 @@ class _RealProposalsOnly(RoIHeads):
     """Classifies only the proposals that are not padding."""
 
     def forward(
-        self, features: Sequence[Tensor], grids: Tensor, proposals: Proposals
-    ) -> tuple[Tensor, Tensor]:
+        self, features: Sequence[Tensor], grids: Tensor, proposals: Proposals, sizes: Tensor
+    ) -> Classified:
         boxes, image = flat_boxes(proposals.boxes)
         # The first always goes through, since engines differ on tensors with no rows.
         valid = proposals.valid.flatten() | (torch.arange(boxes.shape[0]) == 0)
         index = valid.nonzero()[:, 0]
         torch._check(index.shape[0] > 0)
-        results = self.classify(features, grids, boxes[index], image[index])
-        logits, deltas = (
-            x.new_zeros(boxes.shape[0], *x.shape[1:]).index_put((index,), x) for x in results
-        )
-        return logits.unflatten(0, proposals.valid.shape), deltas.unflatten(
-            0, proposals.valid.shape
-        )
+        real = self.classify(features, grids, boxes[index], image[index], sizes)
+        whole = (x.new_zeros(boxes.shape[0], *x.shape[1:]).index_put((index,), x) for x in real)
+        return Classified(*(x.unflatten(0, proposals.valid.shape) for x in whole))
 
 
 def _quotient(a: Any, b: Any) -> Any:

@@ -29,4 +29,7 @@ def with_usual_rows(model: onnx.ModelProto, shapes: Shapes, rows: int) -> Shapes
     for node in model.graph.node:
         if node.op_type == "Compress" or not in_heads.isdisjoint(node.input):
             in_heads.update(node.output)
-    return {name: (rows, *x[1:]) if name in in_heads and x else x for name, x in shapes.items()}
+    return {
+        name: (max(rows, x[0]), *x[1:]) if name in in_heads and x else x
+        for name, x in shapes.items()
+    }
