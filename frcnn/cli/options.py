@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -135,6 +136,7 @@ dataset_options = stack(
 dataset = stack(click.argument("dataset", type=PATH), dataset_options)
 _TYPES = {
     "count": COUNT,
+    "count or zero": click.IntRange(0, LARGEST),
     "fraction": FRACTION,
     "numbers": NUMBERS,
     "signed numbers": _SIGNED,
@@ -151,6 +153,7 @@ def _option_for(setting: dataclasses.Field[Any]) -> Callable[[Any], Any]:
 
 source = stack(
     click.option("--arch", metavar="NAME", help="Start from a stock torchvision model's settings."),
+    click.option("--config", type=PATH, help="Its detectron2 or MMDetection config, if not found."),
     click.option("--classes", metavar="A,B,C|FILE", help="Names, without the background."),
     click.option("--boxes-only", is_flag=True, help="Leave out any mask or keypoint head."),
     *map(_option_for, dataclasses.fields(Settings)),
@@ -196,6 +199,7 @@ def open_source(name: str, options: dict[str, Any]) -> "Source":
         arch=options["arch"],
         class_names=classes,
         weights_key=options["weights_key"],
+        config=options["config"],
         boxes_only=options["boxes_only"],
     )
 
@@ -221,7 +225,9 @@ def open_detector(
 
 def files_of(model: str, options: Mapping[str, Any]) -> list[str]:
     """The files that a MODEL or a SOURCE, with its `source` options, may be read from."""
-    return [model, f"{model}.json", model.rpartition(":")[0], options["classes"] or ""]
+    named = (str(options[name] or "") for name in ("classes", "config"))
+    beside = os.path.join(os.path.dirname(model), "config.yaml")
+    return [model, f"{model}.json", model.rpartition(":")[0], beside, *named]
 
 
 def refuse_source_options(model: object, options: dict[str, Any]) -> None:

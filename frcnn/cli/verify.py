@@ -82,9 +82,7 @@ def command(
             precisions.add(other.spec.precision)
         else:
             loaded = options.open_source(source, source_options)
-            from frcnn.sources.source import NO_PROOF
-
-            reference, caution = loaded.reference, NO_PROOF if loaded.is_guessed else None
+            reference, caution = loaded.reference, loaded.caution
         lowest = max(precisions, key=list(RULES).index)
         agreement = measure_agreement(
             reference, candidate, options.progress(files), lowest, keep=worst

@@ -100,13 +100,20 @@ def result_ids(
     return image_ids, {label: key for label, key in zip(labels, names, strict=True) if label}
 
 
-def read_ids(path: Path) -> tuple[dict[Any, str], dict[Any, str]]:
-    """The images' file names and the class names, by their ids."""
+def read_ids(path: Path, classes: int) -> tuple[dict[Any, str], dict[Any, str]]:
+    """The images' file names and the class names, by their ids.
+
+    An unused category 0 counts if a model of that many `classes` must have been given it.
+    """
     images, names, _ = _parse(path)
+    if len(names) == classes - 1 and 0 not in names:
+        names = _parse(path, keeps_unused_zero=True)[1]
     return {key: image["file_name"] for key, image in images.items()}, names
 
 
-def _parse(path: Path) -> tuple[Table, dict[Any, str], list[dict[str, Any]]]:
+def _parse(
+    path: Path, *, keeps_unused_zero: bool = False
+) -> tuple[Table, dict[Any, str], list[dict[str, Any]]]:
     """The images and the class names by their ids, and the annotations."""
     try:
         content = json.loads(read_bytes(path))
@@ -126,6 +133,7 @@ def _parse(path: Path) -> tuple[Table, dict[Any, str], list[dict[str, Any]]]:
     if not images:
         raise FrcnnError(f"{path} lists no images.")
     used = {_key(item.get("category_id")) for item in parts["annotations"]}
+    used |= {0} if keeps_unused_zero else set()
     # An unused category 0 is a parent or the background.
     names = {key: item["name"].strip() for key, item in categories.items() if key or key in used}
     return images, names, parts["annotations"]

@@ -68,6 +68,8 @@ class Comparison:
 
 def compare(expected: Detections, found: Detections, rule: Rule) -> Comparison:
     iou = box_iou(expected.boxes, found.boxes)
+    # Two boxes with no area, which MMDetection keeps, overlap nothing.
+    iou[(iou == 0) & (np.abs(expected.boxes[:, None] - found.boxes) < 0.01).all(2)] = 1
     gap = np.abs(expected.scores[:, None] - found.scores)
     allowed = expected.labels[:, None] == found.labels
     allowed &= (iou >= rule.min_iou) & (gap <= rule.max_score_gap)

@@ -90,10 +90,12 @@ def _read_lines(path: Path) -> dict[str, list[Row]]:
 
 
 def _read_coco(path: Path, dataset: Path, class_names: Sequence[str]) -> dict[str, list[Row]]:
-    files, names = read_ids(dataset)
+    files, names = read_ids(dataset, len(class_names))
     items = json.loads(read_bytes(path))
-    if all(map(str.isdecimal, class_names)):  # A model with no names: its labels are the ids.
-        labels = {key: key for key in names}
+    if all(map(str.isdecimal, class_names)):  # A model with no names.
+        # detectron2 and MMDetection number the categories in order, and torchvision uses their ids.
+        is_in_order = len(names) == len(class_names)
+        labels = {key: i if is_in_order else key for i, key in enumerate(sorted(names), 1)}
     else:
         used = {item["category_id"] for item in items}
         required = [i for i, key in enumerate(names, 1) if key in used]

@@ -29,7 +29,7 @@ class OnnxVariants:
     def __init__(self, file: OnnxFile) -> None:
         self._file, self._runners = file, dict[bytes, Runner]()
         transform, stored = file.spec.transform, file.metadata.get(SETTINGS_KEY)
-        self._knows_anchors = bool(stored)
+        self._knows_anchors = bool(stored) and transform.filter == "float"
         self.settings = replace(
             load_record(Settings, stored, "The model's settings") if stored else Settings(),
             min_size=transform.min_size,

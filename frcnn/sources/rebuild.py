@@ -35,9 +35,10 @@ def rebuild(path: Path, checkpoint: Checkpoint, overrides: Overrides) -> FasterR
         layers, levels, side = load_layers(checkpoint)
     except (FrcnnError, LookupError, RuntimeError, ValueError) as error:
         reason = " ".join(str(error).split()[:30]) or first_line(error)
+        cure = ": write a function that returns the model, and export file.py:function"
         raise FrcnnError(
-            f"{path} has layers that frcnn cannot rebuild ({reason.rstrip('.')}): write a function "
-            f"that returns the model, and export file.py:function."
+            f"{path} has layers that frcnn cannot rebuild ({reason.rstrip('.')})"
+            f"{'' if checkpoint.framework else cure}."
         ) from error
     known = checkpoint.settings | overrides
     needed = DEFAULTS.keys() - ({"min_size"} if known.get("resize") is False else set())
@@ -56,6 +57,7 @@ def rebuild(path: Path, checkpoint: Checkpoint, overrides: Overrides) -> FasterR
     design = Design(
         settings=settings,
         class_names=checkpoint.class_names,
+        conventions=checkpoint.conventions,
         pooled_size=(side, side),
         trained_on=checkpoint.trained_on,
         original_shapes=checkpoint.original_shapes,

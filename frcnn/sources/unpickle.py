@@ -1,4 +1,4 @@
-"""Reads a `torch.save` file without running any of its code.
+"""Reads a `torch.save` file, or a plain pickle, without running any of its code.
 
 `torch.load` either runs a pickle's code or stops at the first thing it does not know, such as a
 training script's arguments. So it is not used at all. Here, everything but tensors and plain
@@ -12,6 +12,7 @@ import zipfile
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -128,7 +129,10 @@ def _load_legacy(path: Path) -> Any:
     """Before PyTorch 1.6: five pickles, and then each storage after its eight-byte length."""
     with path.open("rb") as file:
         readers = [_Unpickler(file, path.stat().st_size) for _ in range(5)]
-        if readers[0].load() != _LEGACY_MAGIC:
+        first = readers[0].load()
+        if type(first) is dict:  # A plain pickle, as in detectron2's model zoo.
+            return first
+        if first != _LEGACY_MAGIC:
             raise ValueError("it does not start as one")
         _, _, content, keys = (reader.load() for reader in readers[1:])
         for key in keys:
@@ -140,3 +144,22 @@ def _load_legacy(path: Path) -> Any:
 def _fill(storage: Tensor, file: Any) -> None:
     if storage.nbytes and file.readinto(storage.view(torch.uint8).numpy()) != storage.nbytes:
         raise ValueError("a tensor ends early")
+
+
+def as_tensor(value: Any) -> Tensor | None:
+    """A tensor as it is, or one from the stand-in for a NumPy array of floats. Otherwise None."""
+    if not isinstance(value, Inert):
+        return value if isinstance(value, Tensor) else None
+    try:
+        if "state" in value:
+            _, shape, kind, is_fortran, data = value["state"]
+        else:  # From protocol 5 on.
+            data, kind, shape, is_fortran = value[0], value[1], value[2], value[3] == "F"
+        data = data[0] if isinstance(data, Inert) else data  # Protocol 2 wraps bytes in a call.
+        data = data.encode("latin-1") if isinstance(data, str) else data
+        if kind[0] not in ("f2", "f4", "f8"):
+            return None
+        array = np.frombuffer(data, kind["state"][1] + kind[0])
+        return torch.from_numpy(array.reshape(shape, order="F" if is_fortran else "C").astype("f4"))
+    except (LookupError, TypeError, ValueError):
+        return None
