@@ -3,8 +3,9 @@ PYTHON ?= python3
 OLD_PYTHON ?= python3.10
 BIN = .venv/bin
 DEMO = out/demo
+CONDA = micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge
 
-.PHONY: benchmark demo test lint test-triton test-jetpack test-examples
+.PHONY: benchmark demo test lint test-triton test-jetpack test-examples test-frameworks record-frameworks
 
 define environment
 	$(1) -m venv $(@D)
@@ -30,8 +31,17 @@ endef
 		"tensorrt-cu12-bindings==10.3.0" "onnxruntime==1.20.*" pytest)
 
 .venv-cpp/ready:
-	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge \
-		"onnxruntime-cpp=*=*cpu" "libopencv=4.*=headless*"
+	$(CONDA) "onnxruntime-cpp=*=*cpu" "libopencv=4.*=headless*"
+	touch $@
+
+.venv-detectron2/ready:
+	$(CONDA) python=3.12 "detectron2=0.6=cpu*" "pytorch=2.10.*=cpu*" "torchvision=*=cpu*"
+	$(@D)/bin/python -m pip install --quiet opencv-python-headless
+	touch $@
+
+.venv-mmdetection/ready:
+	$(CONDA) python=3.10 "mmcv=2.1.0=cpu*" "pytorch=2.1.*=cpu*" "torchvision=*=cpu*" "numpy<2" pip
+	$(@D)/bin/python -m pip install --quiet mmdet==3.3.0 opencv-python-headless "numpy<2" "setuptools<80"
 	touch $@
 
 out/cpp/detect: .venv-cpp/ready examples/cpp/*
@@ -79,3 +89,10 @@ test-jetpack: .venv-jetpack/ready
 # Needs micromamba, CMake, a C++ compiler and Node.
 test-examples: .venv/dev out/cpp/detect examples/node/node_modules
 	$(BIN)/pytest -m examples tests/test_examples.py
+
+# The real detectron2 and MMDetection, each in an environment of its own. Needs micromamba.
+test-frameworks: .venv/dev .venv-detectron2/ready .venv-mmdetection/ready
+	$(BIN)/pytest -m frameworks --numprocesses 2 tests/frameworks/test_real.py
+
+record-frameworks: .venv/dev .venv-detectron2/ready .venv-mmdetection/ready
+	$(BIN)/python -m tests.frameworks.record

@@ -1,0 +1,91 @@
+default_scope = "mmdet"
+model = dict(
+    type="MaskRCNN",
+    data_preprocessor=dict(
+        type="DetDataPreprocessor",
+        pad_size_divisor=32,
+        mean=[123.675, 116.28, 103.53],
+        std=[58.395, 57.12, 57.375],
+        bgr_to_rgb=True,
+    ),
+    backbone=dict(type="ResNeXt", depth=50, groups=32, base_width=4),
+    neck=dict(
+        type="FPN",
+        in_channels=[256, 512, 1024, 2048],
+        out_channels=32,
+        num_outs=5,
+        norm_cfg=dict(type="BN"),
+    ),
+    rpn_head=dict(
+        type="RPNHead",
+        in_channels=32,
+        feat_channels=32,
+        anchor_generator=dict(
+            type="AnchorGenerator",
+            scales=[4, 6],
+            ratios=[0.04, 1.0, 25.0],
+            strides=[4, 8, 16, 32, 64],
+            scale_major=False,
+            center_offset=0.5,
+        ),
+        num_convs=2,
+    ),
+    roi_head=dict(
+        type="StandardRoIHead",
+        bbox_roi_extractor=dict(
+            type="SingleRoIExtractor",
+            roi_layer=dict(type="RoIAlign", output_size=7, sampling_ratio=0),
+            out_channels=32,
+            featmap_strides=[4, 8, 16, 32],
+            finest_scale=28,
+        ),
+        bbox_head=dict(
+            type="Shared4Conv1FCBBoxHead",
+            in_channels=32,
+            fc_out_channels=64,
+            num_classes=3,
+            bbox_coder=dict(type="DeltaXYWHBBoxCoder", target_stds=[0.1, 0.1, 0.2, 0.2]),
+            conv_out_channels=16,
+            norm_cfg=dict(type="BN"),
+            reg_class_agnostic=True,
+        ),
+        mask_roi_extractor=dict(
+            type="SingleRoIExtractor",
+            roi_layer=dict(type="RoIAlign", output_size=14, sampling_ratio=0),
+            out_channels=32,
+            featmap_strides=[4, 8, 16, 32],
+            finest_scale=28,
+        ),
+        mask_head=dict(
+            type="FCNMaskHead",
+            num_convs=2,
+            in_channels=32,
+            conv_out_channels=16,
+            num_classes=3,
+            norm_cfg=dict(type="BN"),
+            class_agnostic=True,
+        ),
+    ),
+    train_cfg=None,
+    test_cfg=dict(
+        rpn=dict(
+            nms_pre=300, max_per_img=400, nms=dict(type="nms", iou_threshold=0.7), min_bbox_size=0
+        ),
+        rcnn=dict(
+            score_thr=0.05,
+            nms=dict(type="nms", iou_threshold=0.5),
+            max_per_img=25,
+            mask_thr_binary=0.5,
+        ),
+    ),
+)
+test_dataloader = dict(
+    dataset=dict(
+        type="CocoDataset",
+        pipeline=[
+            dict(type="LoadImageFromFile"),
+            dict(type="Resize", scale=(401, 160), keep_ratio=True),
+            dict(type="PackDetInputs"),
+        ],
+    )
+)
