@@ -33,7 +33,10 @@ _REPEATS = 3
 @click.command(help=__doc__)
 @click.argument("source")
 @click.argument("images", type=options.PATH)
-def main(source: str, images: Path) -> None:
+@click.option(
+    "--framework", "frameworks", type=click.Choice(STOCK), multiple=True, default=list(STOCK)
+)
+def main(source: str, images: Path, frameworks: tuple[str, ...]) -> None:
     click.echo("| Framework | Model | Its own, ms | frcnn, ms | The same |")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -41,8 +44,8 @@ def main(source: str, images: Path) -> None:
         for file in find_images(images)[:2]:
             ImageOps.fit(load_frame(file).to_pil(), (640, 480)).save(folder / f"{file.stem}.png")
             photos.append(folder / f"{file.stem}.png")
-        for framework, configs in STOCK.items():
-            for kind, config in configs.items():
+        for framework in frameworks:
+            for kind, config in STOCK[framework].items():
                 job = {"config": config, "weights": weights, "images": photos, "folder": folder}
                 ask(framework, [job | {"repeats": _REPEATS}], folder)
                 click.echo(f"| {framework} | {kind} | {_compare(folder, photos)} |")

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-triton, test-jetpack, test-examples]
+        target: [lint, test, test-triton, test-jetpack, test-examples, test-frameworks]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -23,6 +23,6 @@ jobs:
           python-version: |
             3.10
             3.11
-      - if: matrix.target == 'test-examples'
+      - if: matrix.target == 'test-examples' || matrix.target == 'test-frameworks'
         uses: mamba-org/setup-micromamba@v2
       - run: make ${{ matrix.target }}

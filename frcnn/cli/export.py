@@ -44,7 +44,8 @@ def command(
 ) -> None:
     """Export a model to ONNX, and check it against PyTorch.
 
-    SOURCE is a checkpoint, file.py:function, module:function, a torchvision model's name, or demo.
+    SOURCE is a checkpoint from torchvision, detectron2 or MMDetection, file.py:function,
+    module:function, a torchvision model's name, or demo.
     """
     from frcnn.runtime.model_files import onnx_output
 

@@ -66,6 +66,11 @@ def run(job, folder):
     pipeline = Compose([{"type": "mmdet.LoadImageFromNDArray"}, *steps[1:]])
     if job.get("repeats"):  # As its fastest user would run it.
         model.to(memory_format=torch.channels_last)
+        for part in model.roi_head.modules():
+            if hasattr(part, "roi_layers"):  # mmcv's RoIAlign misreads any other layout.
+                part.register_forward_pre_hook(
+                    lambda _, x: ([f.contiguous() for f in x[0]], *x[1:])
+                )
 
     def detect(image):
         found = inference_detector(model, image, pipeline).pred_instances
