@@ -1,5 +1,6 @@
 """The real tests of each GPU backend that is installed: `pytest -m gpu`."""
 
+import dataclasses
 import importlib.util
 import itertools
 import json
@@ -14,11 +15,15 @@ from frcnn import Detector
 from frcnn.core.contract import Status
 from frcnn.datasets.scenes import CLASS_NAMES
 from frcnn.export import build_engine, export_onnx
+from frcnn.models.build import build_model
+from frcnn.models.conventions import Conventions
 from frcnn.runtime.backends.cuda.driver import gpu_names
 from frcnn.runtime.backends.cuda.onnx_runtime import has_cuda_provider
 from frcnn.sources.demo import demo
 from frcnn.sources.load import load_source
+from frcnn.sources.source import from_torchvision
 from frcnn.sources.torch_detector import torch_detector
+from tests.heads.models import both
 from tests.helpers import assert_matches, assert_same, run, scene
 from tests.torch_helpers import reference_of
 
@@ -87,9 +92,9 @@ def test_eight_threads_get_the_serial_results(on_gpu):
 def test_the_host_can_finish_both_stages_of_nms(on_gpu, monkeypatch):
     expected, real = on_gpu.predict(scene()), on_gpu.backend.run
 
-    def unsettled(batch, suppressed, stages):
-        stage = Status.PROPOSALS_UNSETTLED if suppressed is None else Status.DETECTIONS_UNSETTLED
-        return real(batch, suppressed, stages) | {"status": np.int32([[stage]])}
+    def unsettled(batch, vetoes, stages):
+        stage = Status.PROPOSALS_UNSETTLED if vetoes is None else Status.DETECTIONS_UNSETTLED
+        return real(batch, vetoes, stages) | {"status": np.int32([[stage]])}
 
     monkeypatch.setattr(on_gpu.backend, "always_details", True)
     monkeypatch.setattr(on_gpu.backend, "run", unsettled)
@@ -154,3 +159,21 @@ def test_training_in_mixed_precision_gives_a_usable_checkpoint(belt_voc, tmp_pat
     run("train", belt_voc, "--init", "demo", "--epochs", 8, "--device", "cuda", "-o", checkpoint)
     report = run("eval", checkpoint, belt_voc, "--json").stdout
     assert json.loads(report)["AP50"] > 50
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_masks_and_keypoints_match_torchvisions(precision):
+    source = from_torchvision(both())
+    with torch_detector(source.model, device="cuda", precision=precision) as detector:
+        images = [scene(seed, size) for seed, size in enumerate(SIZES * 3)]
+        assert assert_matches(source.reference, detector, images, precision).also_compared
+
+
+@pytest.mark.parametrize("kind", ["pillow", "opencv"])
+def test_another_frameworks_resize_and_pooling_give_the_cpus_results(kind):
+    model = load_source("demo", {"sampling_ratio": 0}).model
+    rules = Conventions(resize_filter=kind, size_rounding="nearest", aligned_pooling=True)
+    model = build_model(model.layers, dataclasses.replace(model.design, conventions=rules))
+    with torch_detector(model, device="cuda") as detector:
+        images = [scene(seed, size) for seed, size in enumerate(SIZES * 3)]
+        assert_matches(torch_detector(model, device="cpu"), detector, images)
