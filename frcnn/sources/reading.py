@@ -23,7 +23,6 @@ from frcnn.sources.checkpoints import (
     read_safetensors,
     under_todays_names,
 )
-from frcnn.sources.frameworks import read_other_framework
 from frcnn.sources.unpickle import load_inert
 
 _NAME_KEYS = ("classes", "class_names", "names", "categories")
@@ -34,6 +33,9 @@ def read_checkpoint(
     path: Path, key: str | None = None, *, config: Path | None = None, boxes_only: bool = False
 ) -> Checkpoint:
     """`key` chooses among a file's sets of weights. `config` is another framework's."""
+    # Imported here, so that a model given as code needs no library for reading configs.
+    from frcnn.sources.frameworks import read_other_framework
+
     if read_bytes(path, 9)[8:] == b"{":  # A safetensors header follows its eight-byte length.
         content, metadata = read_safetensors(path)
     else:
