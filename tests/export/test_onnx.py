@@ -166,7 +166,8 @@ def test_an_unusual_model_matches(tmp_path, target):
     detector = Detector(path, "cpu", max_batch=2)
     assert_matches(reference_of(model), detector, images)
     outputs = detector.backend.runner(made_up_inputs(detector.spec, 2, (96, 128)))
-    assert (outputs["status"] & 2).all()
+    is_crowded = (outputs["status"].ravel() & 2).astype(bool)
+    assert is_crowded.tolist() == [target == "gpu"] * 2  # A CPU's last NMS has no bound.
 
 
 def test_a_chain_of_boxes_gets_torchvisions_answer_from_the_graph(tmp_path):

@@ -18,7 +18,7 @@ from frcnn.cli import main
 from frcnn.cli.options import Parsed
 from frcnn.core.outputs import Output, locked
 from frcnn.datasets.scenes import CLASS_NAMES
-from frcnn.jobs import running
+from frcnn.jobs import predicting, running
 from frcnn.jobs.formats import read_results
 from frcnn.media.drawing import PICTURE
 from tests.helpers import STORED, STORED_ONNX, records, run, scene, start, wait_for_lines
@@ -47,14 +47,14 @@ def snapshot():
 @contextmanager
 def stopped_after(count):
     """Ctrl-C, as if it came after that many results."""
-    real = running.run_tasks
+    real = predicting.run_tasks
 
     def run_tasks(*arguments):
         yield from itertools.islice(real(*arguments), count)
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(running, "run_tasks", run_tasks)
+        patch.setattr(predicting, "run_tasks", run_tasks)
         yield
 
 

@@ -20,6 +20,7 @@ from frcnn.core.settings import Settings
 from frcnn.datasets import load_dataset
 from frcnn.datasets.labels import Reading
 from frcnn.datasets.scenes import make_scene
+from frcnn.models.conventions import Conventions
 from frcnn.sources.load import load_source
 from frcnn.sources.torch_detector import torch_detector
 from frcnn.training import coverage
@@ -215,11 +216,16 @@ def test_a_pretrained_backbone_trains_and_reloads(backbone, belt_voc, tmp_path):
     assert (spec.levels, spec.transform.min_size) == (5, 96)
 
 
-def test_a_model_that_no_checkpoint_could_describe_is_refused_at_the_start(demo_model):
+def test_a_model_that_no_checkpoint_could_describe_is_refused_at_the_start():
+    with pytest.raises(FrcnnError, match="--init needs"):
+        start_model(["a"], init=ours_of(tiny()))
+
+
+def test_a_models_own_box_coder_is_kept(demo_model):
     demo_model.roi_heads.box_coder.weights = (1, 1, 1, 1)
-    for model in (tiny(), demo_model):
-        with pytest.raises(FrcnnError, match="--init needs"):
-            start_model(["a"], init=ours_of(model))
+    source = ours_of(demo_model)
+    started = start_model(["a"], init=source)
+    assert started.design.conventions == source.design.conventions != Conventions()
 
 
 def test_validation_never_shares_an_image_with_training(material):
