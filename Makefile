@@ -5,7 +5,7 @@ BIN = .venv/bin
 DEMO = out/demo
 CONDA = micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge
 
-.PHONY: benchmark demo test lint test-triton test-jetpack test-examples test-frameworks record-frameworks
+.PHONY: benchmark demo test test-slow lint test-triton test-jetpack test-examples test-frameworks record-frameworks
 
 define environment
 	$(1) -m venv $(@D)
@@ -70,6 +70,9 @@ benchmark: .venv/benchmark
 
 test: .venv/dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+test-slow: .venv/dev
+	$(BIN)/pytest -m slow --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check

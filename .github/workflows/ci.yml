@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-triton, test-jetpack, test-examples, test-frameworks]
+        target: [lint, test, test-slow, test-triton, test-jetpack, test-examples, test-frameworks]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -90,6 +90,7 @@ def test_resnet_50s_engine_stays_lean(tmp_path):
     assert inspect_plan(path, (480, 640)).activation_mb <= 1.1 * camera.activation_mb + 1
 
 
+@pytest.mark.slow
 def test_masks_add_little_to_it(tmp_path):
     model = torchvision.models.get_model("maskrcnn_resnet50_fpn", weights_backbone=None)
     graph = floats_of(model, precision="fp16")
@@ -121,6 +122,7 @@ def test_a_cpu_export_is_not_built(export_demo, tmp_path):
 
 
 @pytest.mark.parametrize("name", STOCK)
+@pytest.mark.slow
 def test_every_stock_model_exports_matches_and_builds(tmp_path, name, request):
     """The models with heads hold the others' layers, so each backbone is met in both precisions."""
     precision = "fp16" if name.startswith("faster") and "320" not in name else "fp32"

@@ -52,12 +52,12 @@ def truth(references, datasets):
 @pytest.mark.parametrize(
     ("name", "precision", "target"),
     [
-        ("cells", "fp32", "gpu"),
+        pytest.param("cells", "fp32", "gpu", marks=pytest.mark.slow),
         ("cells", "fp16", "gpu"),
         ("cells", "fp32", "cpu"),
         ("cells", "int8", "cpu"),
-        ("cells", "int8", "gpu"),
-        ("coco_small", "fp32", "gpu"),
+        pytest.param("cells", "int8", "gpu", marks=pytest.mark.slow),
+        pytest.param("coco_small", "fp32", "gpu", marks=pytest.mark.slow),
     ],
 )
 def test_an_export_meets_its_row_of_the_table(
@@ -91,6 +91,7 @@ def test_an_export_meets_its_row_of_the_table(
         assert plan.convolutions_with_relu >= 18
 
 
+@pytest.mark.slow
 def test_resnet_50_at_800_pixels_matches_with_every_rewrite(references, datasets, tmp_path):
     export_onnx(model := references.coco(), path := tmp_path / "m.onnx", target="cpu")
     images = [sample.path for sample in datasets["coco"].samples[:3]]
@@ -120,7 +121,7 @@ def test_wrong_anchors_fail_the_export_and_the_right_ones_are_named(
         )
 
 
-@pytest.mark.parametrize("name", ["cells", "coco_small"])
+@pytest.mark.parametrize("name", [pytest.param("cells", marks=pytest.mark.slow), "coco_small"])
 def test_right_settings_are_accepted_whatever_the_images(references, material, name, caplog):
     model = replace(from_torchvision(getattr(references, name)()), is_guessed=name == "cells")
     for folder in ("coco/images", "bccd/JPEGImages", "voc/JPEGImages"):

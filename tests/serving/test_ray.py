@@ -89,6 +89,7 @@ def workers_of(nodes):
     return [pid for pid in descendants(nodes.pid) if "MapWorker" in command_line(pid)]
 
 
+@pytest.mark.slow
 def test_a_killed_worker_on_a_two_node_cluster_costs_nothing(job, tmp_path):
     """One node claims a GPU. With no CUDA provider there, `auto` must leave it, as without Ray."""
     with two_nodes() as (nodes, address):

@@ -47,6 +47,7 @@ def test_it_stays_within_the_budget_and_prints_the_command_that_repeats_it(
     assert path.read_bytes() == tuned
 
 
+@pytest.mark.slow
 def test_a_finalist_that_fails_on_the_held_out_images_is_not_written(
     belt_voc, tmp_path, monkeypatch
 ):
@@ -68,6 +69,7 @@ def test_too_few_images_are_refused(belt_voc, tmp_path):
         tune.tune(load_source("demo"), load_dataset(belt_voc).subset(range(5)), tmp_path / "m.onnx")
 
 
+@pytest.mark.slow
 def test_int8_can_win_and_its_command_lists_the_calibration_images(belt_voc, tmp_path, monkeypatch):
     monkeypatch.setitem(tune._PRECISIONS, "cpu", ("fp32", "int8"))
     monkeypatch.setattr(tune, "_levels", lambda source: [{}])
@@ -80,6 +82,7 @@ def test_int8_can_win_and_its_command_lists_the_calibration_images(belt_voc, tmp
     assert len(gather_images(tmp_path / "m.calibration.txt")) == 8
 
 
+@pytest.mark.slow
 def test_with_no_gpu_a_slimmed_model_wins_by_its_count_of_work(belt_voc, tmp_path, monkeypatch):
     if gpu_names():
         pytest.skip("there is a GPU")
